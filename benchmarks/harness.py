@@ -1,0 +1,106 @@
+"""Checks and times a differentiable operator, forward and backward, beside stock PyTorch."""
+
+import argparse
+import functools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from benchmarks.report import Record, show_progress
+from benchmarks.timing import copy_time, device_time, host_times, sets_to_leave_cache
+
+Operator = Callable[..., Tensor]
+
+
+@dataclass
+class Row:
+    group: str
+    name: str
+    make_arguments: Callable[[], Sequence[Tensor]]
+    ours: Operator
+    stock: Operator
+    floor_bytes: int
+    details: Callable[..., Record] = field(default=lambda *arguments: {})  # further columns
+
+
+def random_image(shape: Sequence[int], dtype: torch.dtype, layout: str, device: str) -> Tensor:
+    """`layout` is "first" or "last": where the channels are in memory."""
+    image = torch.randn(shape, dtype=dtype, device=device)
+    if layout == "last":
+        image = image.movedim(1, -1).contiguous().movedim(-1, 1)
+    return image.requires_grad_()
+
+
+def describe(shape: Sequence[int], dtype: torch.dtype, layout: str) -> str:
+    short = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}[dtype]
+    return f"{'x'.join(map(str, shape))} {short} channels-{layout}"
+
+
+def forward_and_backward(op: Operator, arguments: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
+    output = op(*arguments)
+    leaves = [tensor for tensor in arguments if tensor.requires_grad]
+    return [output.detach(), *torch.autograd.grad(output, leaves, gradient)]
+
+
+def _verify(row: Row, arguments: Sequence[Tensor], gradient: Tensor) -> None:
+    """Compares each element with stock in a wider dtype and the plain layout."""
+    wide = torch.float64 if gradient.dtype == torch.float32 else torch.float32
+    widened = [t.detach().to(wide).contiguous().requires_grad_(t.requires_grad) for t in arguments]
+    expected = forward_and_backward(row.stock, widened, gradient.to(wide).contiguous())
+    tolerance = max(2 * torch.finfo(gradient.dtype).eps, 1e-3)
+    for found, exact in zip(forward_and_backward(row.ours, arguments, gradient), expected, strict=True):
+        wrong = int((~((found - exact).abs() <= tolerance * exact.abs().max())).sum())
+        # A value within rounding of an activation's kink may take either slope.
+        if wrong > exact.numel() // 1_000_000:
+            raise AssertionError(f"{row.name}: {wrong} wrong elements of {list(exact.shape)}")
+
+
+def _measure(row: Row, device: str, compiles: bool) -> Record:
+    sets = [row.make_arguments() for _ in range(sets_to_leave_cache(row.floor_bytes, device))]
+    gradients = [torch.randn_like(row.ours(*arguments)) for arguments in sets]
+    _verify(row, sets[0], gradients[0])
+
+    def time(op: Operator) -> float:
+        pairs = zip(sets, gradients, strict=True)
+        return device_time([functools.partial(forward_and_backward, op, *p) for p in pairs], device)
+
+    ours, floor = time(row.ours), copy_time(row.floor_bytes, device)
+    stock = {"eager": time(row.stock)}
+    if compiles:
+        torch.compiler.reset()
+        stock["compiled"] = time(torch.compile(row.stock, dynamic=False))
+    return {
+        **{"group": row.group, "row": row.name, "floor": floor, "ours": ours, **stock},
+        "efficiency": floor / ours,
+        **{f"vs {name}": value / ours for name, value in stock.items()},
+        **row.details(*sets[0]),
+    }
+
+
+def measure(rows: Iterable[Row], arguments: argparse.Namespace) -> list[Record]:
+    compiles = arguments.device == "cuda" and not arguments.no_compile
+    return [
+        show_progress(_measure(row, arguments.device, compiles))
+        for row in rows
+        if re.search(arguments.only, f"{row.group} {row.name}")
+    ]
+
+
+def measure_host(name: str, ours: torch.nn.Module, stock: torch.nn.Module, x: Tensor) -> list[Record]:
+    """Wall time of eager calls on an input so small that only the host's work counts."""
+    gradient = torch.randn_like(stock(x))
+
+    def train(layer: torch.nn.Module) -> object:
+        return torch.autograd.grad(layer(x), [x, *layer.parameters()], gradient)
+
+    records = []
+    for label, call in {"forward": lambda layer: layer(x), "forward + backward": train}.items():
+        calls = [functools.partial(call, layer) for layer in (ours, stock)]
+        mine, theirs = host_times(calls, x.device.type)
+        records.append(
+            {"layer": name, "call": label, "ours": mine, "eager": theirs, "vs eager": theirs / mine}
+        )
+    return records

@@ -1,0 +1,76 @@
+// The activations and their derivatives, written once for GPU scalars and CPU vectors.
+//
+// Include after numeric.cuh or simd.h, which supply `sigmoid`, `exponential` and `normal_cdf`.
+// Comparisons are arranged so that NaN passes through, as it does in PyTorch.
+#pragma once
+
+#include "common/activation_kind.h"
+
+namespace torch_ext {
+
+template <typename V>
+HOST_DEVICE V clamp_0_6(V x) {
+  const V zero{}, six = zero + 6;
+  return x < zero ? zero : x > six ? six : x;
+}
+
+// Replaces each of `values` by its activation. The switch stays outside the element loop.
+template <typename Scalar, typename V, int kCount>
+HOST_DEVICE void activate(const Activation& activation, V (&values)[kCount]) {
+  const auto each = [&](auto function) {
+    UNROLL for (int i = 0; i < kCount; ++i) values[i] = function(values[i]);
+  };
+  const V zero{};
+  switch (activation.kind) {
+    case Activation::none: break;
+    case Activation::relu: each([&](V x) { return x < zero ? zero : x; }); break;
+    case Activation::relu6: each([](V x) { return clamp_0_6(x); }); break;
+    case Activation::leaky_relu:
+      each([&, slope = activation.slope<Scalar>()](V x) { return x > zero ? x : x * slope; });
+      break;
+    case Activation::silu: each([](V x) { return x * sigmoid(x); }); break;
+    case Activation::hardswish:
+      each([](V x) { return x * clamp_0_6(x + 3) * Scalar(1.0 / 6); });
+      break;
+    case Activation::gelu: each([](V x) { return x * normal_cdf(x); }); break;
+  }
+}
+
+// Multiplies each of `gradients` by the activation's derivative at the matching one of `inputs`.
+template <typename Scalar, typename V, int kCount>
+HOST_DEVICE void activate_backward(const Activation& activation, const V (&inputs)[kCount],
+                                   V (&gradients)[kCount]) {
+  const auto each = [&](auto function) {
+    UNROLL for (int i = 0; i < kCount; ++i) gradients[i] = function(inputs[i], gradients[i]);
+  };
+  const V zero{};
+  switch (activation.kind) {
+    case Activation::none: break;
+    case Activation::relu: each([&](V x, V g) { return x <= zero ? zero : g; }); break;
+    case Activation::relu6:
+      each([&](V x, V g) { return x <= zero ? zero : x >= zero + 6 ? zero : g; });
+      break;
+    case Activation::leaky_relu:
+      each([&, slope = activation.slope<Scalar>()](V x, V g) { return x > zero ? g : g * slope; });
+      break;
+    case Activation::silu:
+      each([](V x, V g) {
+        const V s = sigmoid(x);
+        return g * s * (1 + x * (1 - s));
+      });
+      break;
+    case Activation::hardswish:
+      each([&](V x, V g) {
+        return x <= zero - 3 ? zero : x >= zero + 3 ? g : g * (x * Scalar(1.0 / 3) + Scalar(0.5));
+      });
+      break;
+    case Activation::gelu:
+      each([](V x, V g) {
+        constexpr Scalar kInverseSqrtTwoPi = 0.3989422804014327;
+        return g * (normal_cdf(x) + x * kInverseSqrtTwoPi * exponential(x * x * Scalar(-0.5)));
+      });
+      break;
+  }
+}
+
+}  // namespace torch_ext

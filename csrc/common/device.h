@@ -1,0 +1,35 @@
+// What plans and launchers know of the device.
+#pragma once
+
+#include <algorithm>
+
+#include "common/base.h"
+
+namespace torch_ext {
+
+// All zero for the CPU.
+struct DeviceLimits {
+  int multiprocessors = 0;
+  int shared_per_block = 0;  // bytes
+  int capability = 0;        // 90 for sm_90
+
+  bool is_gpu() const { return multiprocessors > 0; }
+
+  // Blocks that the whole GPU runs at once, if registers allow `most` on each multiprocessor.
+  int resident_blocks(int shared_bytes, int most) const {
+    constexpr int kReservedPerBlock = 1024;
+    const int fit = (shared_per_block + kReservedPerBlock) / (shared_bytes + kReservedPerBlock);
+    return multiprocessors * std::clamp(fit, 1, most);
+  }
+};
+
+struct Device {
+  DeviceLimits limits;
+  int index = 0;
+  void* stream = nullptr;
+};
+
+// Defined in the CUDA library only.
+const DeviceLimits& cuda_limits(int index);
+
+}  // namespace torch_ext

@@ -1,0 +1,53 @@
+// Launching a kernel, with its errors checked.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <climits>
+
+#include "common/device.h"
+
+namespace torch_ext {
+
+inline void check_cuda(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next launch would report it again
+  fail("cuda", cudaGetErrorString(status));
+}
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+  // The kernel may start early. It must call await_previous_kernel() before it touches memory.
+  bool overlaps_previous = false;
+};
+
+template <auto kKernel, typename... Arguments>
+void launch(const Device& device, const Grid& grid, const Arguments&... arguments) {
+  if (grid.blocks == 0) return;
+  if (grid.blocks > INT_MAX) fail("cuda", "expected under 2^31 blocks, got ", grid.blocks);
+
+  // A kernel asks once on each device for more than the default 48 KB of shared memory.
+  static std::atomic<uint64_t> devices_asked;
+  const uint64_t this_device = device.index < 64 ? uint64_t{1} << device.index : 0;
+  if (grid.shared_bytes > 48 * 1024 && !(devices_asked & this_device)) {
+    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    device.limits.shared_per_block));
+    devices_asked |= this_device;
+  }
+
+  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      .gridDim = dim3(grid.blocks),
+      .blockDim = dim3(grid.threads),
+      .dynamicSmemBytes = size_t(grid.shared_bytes),
+      .stream = static_cast<cudaStream_t>(device.stream),
+      .attrs = &overlap,
+      .numAttrs = grid.overlaps_previous && device.limits.capability >= 90};
+  check_cuda(cudaLaunchKernelEx(&config, kKernel, arguments...));
+}
+
+}  // namespace torch_ext

@@ -1,0 +1,117 @@
+// Conversions, packed elements and special functions on the GPU.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "common/view.h"
+
+#define DEVICE __device__ __forceinline__
+
+namespace torch_ext {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
+
+DEVICE float widen(Half x) { return __half2float(__ushort_as_half(x.bits)); }
+DEVICE float widen(BFloat16 x) { return __uint_as_float(uint32_t(x.bits) << 16); }
+DEVICE float widen(float x) { return x; }
+DEVICE double widen(double x) { return x; }
+
+template <typename T>
+DEVICE T narrow(Acc<T> x) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return {__half_as_ushort(__float2half_rn(x))};
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return {__bfloat16_as_ushort(__float2bfloat16_rn(x))};
+  } else {
+    return x;
+  }
+}
+
+// Two 16-bit elements in one register, rounded by one instruction.
+template <typename T>
+DEVICE uint32_t narrow_pair(float low, float high) {
+  uint32_t word;
+  if constexpr (std::is_same_v<T, Half>) {
+    const __half2_raw pair = __floats2half2_rn(low, high);
+    memcpy(&word, &pair, sizeof word);
+  } else {
+    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
+    memcpy(&word, &pair, sizeof word);
+  }
+  return word;
+}
+
+template <typename T>
+DEVICE void widen_pair(uint32_t word, float* values) {
+  values[0] = widen(T{uint16_t(word)});
+  values[1] = std::is_same_v<T, Half> ? widen(Half{uint16_t(word >> 16)})
+                                      : __uint_as_float(word & 0xffff0000);
+}
+
+// kCount adjacent elements that move as one aligned load or store.
+template <typename T, int kCount>
+struct alignas(sizeof(T) * kCount) Pack {
+  static constexpr bool kPaired = sizeof(T) == 2 && kCount > 1;
+  std::conditional_t<kPaired, uint32_t, T> items[kPaired ? kCount / 2 : kCount];
+
+  DEVICE static Pack load(const void* address) { return *static_cast<const Pack*>(address); }
+  DEVICE void store(void* address) const { *static_cast<Pack*>(address) = *this; }
+
+  DEVICE static Pack from(const Acc<T>* values) {
+    Pack pack;
+    if constexpr (kPaired) {
+      UNROLL for (int i = 0; i < kCount; i += 2) {
+        pack.items[i / 2] = narrow_pair<T>(values[i], values[i + 1]);
+      }
+    } else {
+      UNROLL for (int i = 0; i < kCount; ++i) pack.items[i] = narrow<T>(values[i]);
+    }
+    return pack;
+  }
+
+  DEVICE void to(Acc<T>* values) const {
+    if constexpr (kPaired) {
+      UNROLL for (int i = 0; i < kCount; i += 2) widen_pair<T>(items[i / 2], values + i);
+    } else {
+      UNROLL for (int i = 0; i < kCount; ++i) values[i] = widen(items[i]);
+    }
+  }
+};
+
+// Parameters of a 16-bit layer may be kept in fp32, which is known only at run time.
+template <typename T>
+DEVICE Acc<T> load_parameter(const View& view, int64_t offset) {
+  if (sizeof(T) == 2 && view.dtype == DType::float32) {
+    return static_cast<const float*>(view.data)[offset];
+  }
+  return widen(static_cast<const T*>(view.data)[offset]);
+}
+
+template <typename T>
+DEVICE void store_parameter(const View& view, int64_t offset, Acc<T> value) {
+  if (sizeof(T) == 2 && view.dtype == DType::float32) {
+    static_cast<float*>(view.data)[offset] = value;
+  } else {
+    static_cast<T*>(view.data)[offset] = narrow<T>(value);
+  }
+}
+
+DEVICE float exponential(float x) { return __expf(x); }
+DEVICE double exponential(double x) { return exp(x); }
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+DEVICE float normal_cdf(float x) { return 0.5f + 0.5f * erff(x * 0.70710678f); }
+DEVICE double normal_cdf(double x) { return 0.5 + 0.5 * erf(x * 0.7071067811865476); }
+
+// Every lane gets the same bits, because each pair of lanes adds the same two numbers.
+template <typename Value>
+DEVICE Value warp_sum(Value value, int first_stride = 1, int width = kWarp) {
+  for (int stride = first_stride; stride < width; stride *= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, stride);
+  }
+  return value;
+}
+
+}  // namespace torch_ext

@@ -1,0 +1,101 @@
+// The instructions that CUDA C++ has no plain spelling for. All exist from sm_80 on.
+#pragma once
+
+#include "common/numeric.cuh"
+
+namespace torch_ext {
+
+DEVICE char* shared_memory() {
+  extern __shared__ __align__(128) char bytes[];
+  return bytes;
+}
+
+DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Starts a copy of 4 or 16 bytes to shared memory. Unless `present`, it writes zeros and reads
+// nothing.
+template <int kBytes>
+DEVICE void copy_async(void* shared, const void* global, bool present) {
+  if constexpr (kBytes == 16) {
+    asm volatile(
+        "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+        "  cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(shared_address(shared)),
+        "l"(global), "r"(uint32_t(present)));
+  } else {
+    asm volatile(
+        "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+        "  cp.async.ca.shared.global [%0], [%1], 4, absent; }" ::"r"(shared_address(shared)),
+        "l"(global), "r"(uint32_t(present)));
+  }
+}
+
+// Starts a copy of the first `bytes` of a 16-byte chunk; the rest becomes zero.
+DEVICE void copy_async_prefix(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(bytes));
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+// Waits until at most kPending of this thread's committed groups are still in flight.
+template <int kPending>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Loads four 8x8 matrices of 16-bit elements. Lane 8 * m + r gives the address of row r of
+// matrix m. Lane 4 * g + t receives elements 2t and 2t + 1 of row g, or of column g if kTransposed.
+template <bool kTransposed>
+DEVICE void load_matrices(uint32_t (&m)[4], const void* row) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+}
+
+DEVICE uint32_t transpose_matrix(uint32_t matrix) {
+  uint32_t result;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(matrix));
+  return result;
+}
+
+// d (16x8) = a (16x16) * b (16x8) + c, on tensor cores.
+template <typename T>
+DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2],
+                const float (&c)[4]) {
+#define TORCH_EXT_MMA(type)                                                                \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                      \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};"  \
+               : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3])                            \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "f"(c[0]), \
+                 "f"(c[1]), "f"(c[2]), "f"(c[3]))
+  if constexpr (std::is_same_v<T, Half>) {
+    TORCH_EXT_MMA("f16");
+  } else {
+    TORCH_EXT_MMA("bf16");
+  }
+#undef TORCH_EXT_MMA
+}
+
+// Lets a kernel launched with `overlaps_previous` take its place on the GPU now.
+DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// In a kernel launched with `overlaps_previous`: waits for the previous kernel and its writes.
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+}  // namespace torch_ext

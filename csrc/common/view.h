@@ -1,0 +1,30 @@
+// What a kernel knows of a tensor.
+#pragma once
+
+#include "common/dtype.h"
+
+namespace torch_ext {
+
+// An address and element strides in NCHW order. A null address means that the tensor is absent.
+struct View {
+  void* data = nullptr;
+  DType dtype = DType::float32;
+  int64_t n = 0, c = 0, h = 0, w = 0;
+
+  HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  HOST_DEVICE int64_t offset(int64_t image, int64_t channel, int64_t row, int64_t column) const {
+    return image * n + channel * c + row * h + column * w;
+  }
+
+  template <typename T>
+  HOST_DEVICE T* at(int64_t image, int64_t channel, int64_t row = 0, int64_t column = 0) const {
+    return static_cast<T*>(data) + offset(image, channel, row, column);
+  }
+};
+
+inline bool is_aligned(const void* address, int bytes) {
+  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
+}
+
+}  // namespace torch_ext

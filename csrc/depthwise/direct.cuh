@@ -1,0 +1,120 @@
+// The convolution by its definition, for any filter and any strides.
+#pragma once
+
+#include "common/numeric.cuh"
+#include "depthwise/problem.h"
+
+#include "common/activation.h"
+
+namespace torch_ext::depthwise {
+
+// An fp32 parameter of a 16-bit layer is rounded first, as autocast would have done.
+template <typename T>
+DEVICE Acc<T> weight_at(const Problem& p, int channel, int row, int column) {
+  return widen(narrow<T>(load_parameter<T>(p.weight, p.weight.offset(channel, 0, row, column))));
+}
+
+template <typename T>
+DEVICE Acc<T> bias_at(const Problem& p, int channel) {
+  return p.bias ? widen(narrow<T>(load_parameter<T>(p.bias, channel * p.bias.n))) : 0;
+}
+
+// The taps [first, last) of an output that fall inside the input.
+struct TapRange {
+  int origin, first, last;
+
+  DEVICE TapRange(const Axis& axis, int output) : origin(output * axis.stride - axis.pad) {
+    first = origin < 0 ? ceil_div(-origin, axis.dilation) : 0;
+    last = min(axis.filter, ceil_div(max(axis.input - origin, 0), axis.dilation));
+  }
+};
+
+// Writes one output element in each of up to kImages images.
+template <typename T, int kImages>
+DEVICE void write_output(const Problem& p, int image, int channel, int row, int column) {
+  const TapRange rows(p.h, row), columns(p.w, column);
+  const int64_t step = p.w.dilation * p.input.w;
+  Acc<T> sums[kImages];
+  UNROLL for (int i = 0; i < kImages; ++i) sums[i] = bias_at<T>(p, channel);
+  for (int r = rows.first; r < rows.last; ++r) {
+    const T* x = p.input.at<T>(image, channel / p.multiplier, rows.origin + r * p.h.dilation,
+                               columns.origin + columns.first * p.w.dilation);
+    for (int s = columns.first; s < columns.last; ++s, x += step) {
+      const Acc<T> weight = weight_at<T>(p, channel, r, s);
+      UNROLL for (int i = 0; i < kImages; ++i) {
+        if (image + i < p.batch) sums[i] += weight * widen(x[i * p.input.n]);
+      }
+    }
+  }
+  activate<Acc<T>>(p.activation, sums);
+  UNROLL for (int i = 0; i < kImages; ++i) {
+    if (image + i < p.batch) *p.output.at<T>(image + i, channel, row, column) = narrow<T>(sums[i]);
+  }
+}
+
+// The output whose tap `tap` reads `input`, or -1.
+DEVICE int output_reading(const Axis& axis, int input, int tap) {
+  const int start = input + axis.pad - tap * axis.dilation;
+  const int output = axis.stride == 1 ? start : start / axis.stride;
+  return start >= 0 && output * axis.stride == start && output < axis.output ? output : -1;
+}
+
+// Writes one element of the input gradient in each of up to kImages images.
+template <typename T, int kImages>
+DEVICE void write_input_gradient(const Problem& p, int image, int channel, int row, int column) {
+  Acc<T> sums[kImages] = {};
+  for (int out = channel * p.multiplier; out < (channel + 1) * p.multiplier; ++out) {
+    for (int r = 0; r < p.h.filter; ++r) {
+      const int out_row = output_reading(p.h, row, r);
+      if (out_row < 0) continue;
+      const T* dy = p.grad_output.at<T>(image, out, out_row);
+      for (int s = 0; s < p.w.filter; ++s) {
+        const int out_column = output_reading(p.w, column, s);
+        if (out_column < 0) continue;
+        const Acc<T> weight = weight_at<T>(p, out, r, s);
+        UNROLL for (int i = 0; i < kImages; ++i) {
+          if (image + i >= p.batch) break;
+          sums[i] += weight * widen(dy[p.grad_output.offset(i, 0, 0, out_column)]);
+        }
+      }
+    }
+  }
+  UNROLL for (int i = 0; i < kImages; ++i) {
+    if (image + i >= p.batch) break;
+    *p.grad_input.at<T>(image + i, channel, row, column) = narrow<T>(sums[i]);
+  }
+}
+
+template <typename T, bool kBackward, int kImages>
+DEVICE void write_target(const Problem& p, int image, int channel, int row, int column) {
+  if constexpr (kBackward) {
+    write_input_gradient<T, kImages>(p, image, channel, row, column);
+  } else {
+    write_output<T, kImages>(p, image, channel, row, column);
+  }
+}
+
+// Tensor cores multiply by the zeros of a band matrix, and zero times infinity is NaN. This
+// computes an element again if it came out as NaN.
+template <typename T, bool kBackward>
+__device__ __noinline__ void mend_target(const Problem& p, int image, int channel, int row,
+                                         int column) {
+  if (!isnan(widen(*p.target().at<T>(image, channel, row, column)))) return;
+  write_target<T, kBackward, 1>(p, image, channel, row, column);
+}
+
+// Copies the filter and bias of `count` channels to shared memory, as [channel][K * K + 1].
+template <typename T, int K>
+DEVICE const float* stage_filters(const Problem& p, int first_channel, int count, char* shared) {
+  float* filters = reinterpret_cast<float*>(shared);
+  for (int i = threadIdx.x; i < count * (K * K + 1); i += blockDim.x) {
+    const int channel = first_channel + i / (K * K + 1), tap = i % (K * K + 1);
+    filters[i] = channel >= p.channels ? 0
+                 : tap < K * K         ? weight_at<T>(p, channel, tap / K, tap % K)
+                                       : bias_at<T>(p, channel);
+  }
+  __syncthreads();
+  return filters;
+}
+
+}  // namespace torch_ext::depthwise

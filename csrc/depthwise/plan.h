@@ -1,0 +1,65 @@
+// Which kernel runs a problem, and how it is tiled. A plan follows from the shape, the strides,
+// the dtype and the device, never from timing.
+#pragma once
+
+#include <string>
+
+#include "common/device.h"
+#include "depthwise/problem.h"
+#include "depthwise/tiles.h"
+
+namespace torch_ext::depthwise {
+
+// A mosaic is how channels-last tensors are staged and planes how channels-first ones are; fma
+// computes on CUDA cores and mma on tensor cores.
+enum class Kernel : int { cpu, general, mosaic_fma, mosaic_mma, planes_fma, planes_mma };
+
+// Tuned kernels walk down a grid of positions, one for each element of the coarser tensor. This
+// says where a tensor lies on that grid: positions [a, b) touch its rows or columns
+// [scale * a - lead, scale * b - lead + halo).
+struct Placement {
+  int height, width, scale, lead_h, lead_w, halo;
+};
+
+// The batch laid out as one large picture, `across` images wide and `down` high. Neighbours share
+// their padding, so small images still fill wide tiles and a pipeline runs on from image to image.
+struct MosaicTiling {
+  int across, down;
+  int period_h, period_w;  // positions from one image to the next
+  int strips, column_tiles;
+  int rows;  // positions from top to bottom
+  bool aligned;  // pixels can move 16 bytes at a time, not only 4
+};
+
+// A tile is `images` runs of flat memory, each `bands * rows` positions high and a block's
+// channels deep. A walker takes one strip of one band of one plane.
+struct PlanesTiling {
+  int images, bands, rows, strips;
+  int row_tiles, tiles;
+  int source_pitch, target_pitch;  // shared bytes from one run to the next
+  int crew_bits;  // log2 of the threads that move one run
+  bool paired;  // every even column lies on a 4-byte boundary
+};
+
+struct Plan {
+  Kernel kernel{};
+  int threads = 0, stages = 0, stage_bytes = 0, shared_bytes = 0;
+  int channels = 0, channel_groups = 0;  // a block's channels, and the blocks that cover them all
+  int slots = 0;                         // shares into which the batch's rows are cut
+  int64_t blocks = 0;
+  int partials = 0;
+  int64_t workspace_bytes = 0;
+
+  int cpu_rows = 0;  // output rows in a panel
+  Placement source{}, target{};
+  MosaicTiling mosaic{};
+  PlanesTiling planes{};
+};
+
+Plan make_plan(const Problem& problem, const DeviceLimits& limits);
+std::string to_json(const Plan& plan);
+
+// Defined by each library for its own device.
+void run(const Problem& problem, const Plan& plan, const Device& device);
+
+}  // namespace torch_ext::depthwise

@@ -1,0 +1,141 @@
+// Channels-first on CUDA cores.
+//
+// Each thread is a walker: it takes a strip of 7 positions down one band of one plane. The threads
+// of a channel are consecutive.
+#include "common/launch.cuh"
+#include "depthwise/kernels.h"
+#include "depthwise/planes.cuh"
+#include "depthwise/walk_fma.cuh"
+
+namespace torch_ext::depthwise {
+namespace {
+
+constexpr int kColumns = kPlanesFmaColumns;
+
+// kCount adjacent columns of a tensor, with a bit for each that is not padding.
+template <int kCount>
+struct Span {
+  int first;
+  uint32_t present;
+
+  DEVICE Span(const Placement& at, int strip) : first(at.scale * kColumns * strip - at.lead_w) {
+    const int begin = max(-first, 0), end = min(max(at.width - first, begin), kCount);
+    present = (1u << end) - (1u << begin);
+  }
+
+  template <typename T>
+  DEVICE void read(const Column<T>& column, float (&values)[kCount]) const {
+    const uint32_t mask = column.is_inside() ? present : 0;
+    UNROLL for (int i = 0; i < kCount; ++i) values[i] = widen(mask >> i & 1 ? column.at[i] : T{});
+  }
+
+  template <typename T>
+  DEVICE void write(const Column<T>& column, const float (&values)[kCount]) const {
+    const uint32_t mask = column.is_inside() ? present : 0;
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      const T value = narrow<T>(values[i]);
+      if (mask >> i & 1) column.at[i] = value;
+    }
+  }
+};
+
+DEVICE WalkerPlace place_of_thread(const Plan& plan) {
+  const int members = kPlanesFmaThreads / plan.channels;
+  return WalkerPlace(plan.planes, threadIdx.x / members, threadIdx.x % members);
+}
+
+template <typename T, int K, int S>
+__global__ void __launch_bounds__(kPlanesFmaThreads, planes_fma_blocks(K, false))
+    planes_fma_forward(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+  using Walker = ForwardWalker<K, S, kColumns, 1>;
+  const PlanesStream<T, false> stream(p, plan);
+  const WalkerPlace place = place_of_thread(plan);
+  const Span<Walker::kSpan> inputs(plan.source, place.strip);
+  const Span<kColumns> outputs(plan.target, place.strip);
+  const unsigned rows = plan.planes.rows;
+  Walker walker;
+
+  const auto prepare = [&] {
+    walker.load_filter(
+        stage_filters<T, K>(p, stream.block.first_channel, plan.channels, shared_memory()) +
+        place.channel * (K * K + 1));
+  };
+  stream.run(prepare, [&](const PlanesTile& tile, char* sources, char*) {
+    Column<T> input = stream.source.column(tile, sources, place, inputs.first);
+    Column<T> output = stream.target.column(tile, stream.results(), place, outputs.first);
+#pragma unroll 1
+    for (int step = 0; step < rows + Walker::kDepth - 1; ++step) {
+      UNROLL for (int j = 0; j < S; ++j, input.advance()) {
+        float x[Walker::kSpan];
+        inputs.read(input, x);
+        walker.take(j, x, [&](int age) { return K == 3 || unsigned(step - age) < rows; });
+      }
+      if (step < Walker::kDepth - 1) continue;
+      if (p.activation) activate<float>(p.activation, walker.finished());
+      outputs.write(output, walker.finished());
+      output.advance();
+    }
+  });
+}
+
+template <typename T, int K, int S>
+__global__ void __launch_bounds__(kPlanesFmaThreads, planes_fma_blocks(K, true))
+    planes_fma_backward(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+  using Walker = BackwardWalker<K, S, kColumns, 1>;
+  const PlanesStream<T, true> stream(p, plan);
+  const WalkerPlace place = place_of_thread(plan);
+  const Span<Walker::kSpan> window(plan.source, place.strip);
+  const Span<Walker::kInputs> own(plan.target, place.strip);
+  Walker walker;
+
+  const auto prepare = [&] {
+    walker.load_filter(
+        stage_filters<T, K>(p, stream.block.first_channel, plan.channels, shared_memory()) +
+        place.channel * (K * K + 1));
+  };
+  stream.run(prepare, [&](const PlanesTile& tile, char* sources, char* inputs) {
+    Column<T> grad_output = stream.source.column(tile, sources, place, window.first);
+    Column<T> input = stream.input.column(tile, inputs, place, own.first);
+    Column<T> grad_input = stream.target.column(tile, stream.results(), place, own.first);
+#pragma unroll 1
+    for (int step = 1 - Walker::kDepth; step < plan.planes.rows; ++step) {
+      window.read(grad_output, walker.advance());
+      grad_output.advance();
+      if (step < 0) continue;
+      if (p.grad_bias) walker.add_bias_gradient();
+      UNROLL for (int j = 0; j < S; ++j, input.advance(), grad_input.advance()) {
+        float x[Walker::kInputs], dx[Walker::kInputs];
+        if (p.grad_weight) {
+          own.read(input, x);
+          walker.add_weight_gradient(j, x);
+        }
+        if (p.grad_input) {
+          walker.input_gradient(j, dx);
+          own.write(grad_input, dx);
+        }
+      }
+    }
+  });
+
+  if (!p.needs_parameter_gradients()) return;
+  admit_next_kernel();
+  const int members = kPlanesFmaThreads / plan.channels;
+  walker.write_partial(p, stream.block.slot, stream.block.first_channel, plan.channels, members,
+                       stream.results(),
+                       [&](int channel, int member) { return channel * members + member; });
+}
+
+}  // namespace
+
+void run_planes_fma(const Problem& p, const Plan& plan, const Device& device) {
+  const Grid grid{plan.blocks, plan.threads, plan.shared_bytes};
+  dispatch_fma(p, [&]<typename T, typename Filter, typename Stride>(T, Filter, Stride) {
+    constexpr int K = Filter::value, S = Stride::value;
+    if constexpr (!planes_use_mma(sizeof(T), S)) {
+      if (p.backward) return launch<planes_fma_backward<T, K, S>>(device, grid, p, plan);
+      launch<planes_fma_forward<T, K, S>>(device, grid, p, plan);
+    }
+  });
+}
+
+}  // namespace torch_ext::depthwise

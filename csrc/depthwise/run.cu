@@ -1,0 +1,62 @@
+#include "common/launch.cuh"
+#include "common/ptx.cuh"
+#include "depthwise/kernels.h"
+
+namespace torch_ext::depthwise {
+namespace {
+
+constexpr int kFinishWarps = 16;
+
+// A lane owns one parameter gradient. Each warp adds every 16th partial sum, and the first warp
+// adds what the warps found.
+template <typename T>
+__global__ void finish_parameter_gradients(const Problem p, int partials) {
+  auto* found = reinterpret_cast<Acc<T>(*)[kWarp]>(shared_memory());
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  const int64_t index = int64_t(blockIdx.x) * kWarp + lane;
+  const int channel = index / (p.taps() + 1), tap = index % (p.taps() + 1);
+  const bool exists = channel < p.out_channels();
+  await_previous_kernel();
+
+  Acc<T> sum = 0;
+  if (exists) {
+#pragma unroll 8
+    for (int i = warp; i < partials; i += kFinishWarps) {
+      sum += p.partial_sums<Acc<T>>(i, channel)[tap];
+    }
+  }
+  found[warp][lane] = sum;
+  __syncthreads();
+  if (warp > 0 || !exists) return;
+
+  for (int other = 1; other < kFinishWarps; ++other) sum += found[other][lane];
+  const View& result = tap < p.taps() ? p.grad_weight : p.grad_bias;
+  const int entry = tap % p.taps();
+  if (result) {
+    store_parameter<T>(result, result.offset(channel, 0, entry / p.w.filter, entry % p.w.filter),
+                       sum);
+  }
+}
+
+}  // namespace
+
+void run(const Problem& p, const Plan& plan, const Device& device) {
+  if (!p.target() && !p.needs_parameter_gradients()) return;
+  switch (plan.kernel) {
+    case Kernel::mosaic_fma: run_mosaic_fma(p, plan, device); break;
+    case Kernel::mosaic_mma: run_mosaic_mma(p, plan, device); break;
+    case Kernel::planes_fma: run_planes_fma(p, plan, device); break;
+    case Kernel::planes_mma: run_planes_mma(p, plan, device); break;
+    default: run_general(p, plan, device);
+  }
+  if (!p.needs_parameter_gradients()) return;
+  dispatch_dtype(p.dtype, [&]<typename T>(T) {
+    const Grid grid{.blocks = ceil_div(int64_t(p.out_channels()) * (p.taps() + 1), kWarp),
+                    .threads = kFinishWarps * kWarp,
+                    .shared_bytes = kFinishWarps * kWarp * sizeof(Acc<T>),
+                    .overlaps_previous = true};
+    launch<finish_parameter_gradients<T>>(device, grid, p, plan.partials);
+  });
+}
+
+}  // namespace torch_ext::depthwise

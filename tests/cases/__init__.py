@@ -1,0 +1,13 @@
+"""The tables that the generic tests run. Each operator's module gives three:
+
+CASES covers its options and kernels; TYPICAL is a few for the costlier tests; TINY is for those
+that take numerical derivatives or compile.
+"""
+
+from tests.cases import depthwise
+
+OPERATORS = [depthwise]
+CASES, TYPICAL, TINY = (
+    [case for operator in OPERATORS for case in getattr(operator, table)]
+    for table in ("CASES", "TYPICAL", "TINY")
+)

@@ -1,0 +1,174 @@
+"""Every operator under autograd, autocast, the compiler, export and CUDA graphs."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from tests.cases import TINY, TYPICAL
+from tests.checks import assert_close, check, copies, results, short, upstream_gradient
+from tests.layouts import DENSE, channels_last
+
+tiny = pytest.mark.parametrize("case", TINY, ids=str)
+typical = pytest.mark.parametrize("case", TYPICAL, ids=str)
+
+
+def as_function_of_leaves(case, arguments, function):
+    names = [name for name, tensor in arguments.items() if tensor.requires_grad]
+
+    def call(*leaves):
+        buffers = {name: arguments[name].clone() for name in arguments.keys() - names}
+        return function(**dict(zip(names, leaves, strict=True)), **buffers, **case.keywords())
+
+    return call, tuple(arguments[name] for name in names)
+
+
+@tiny
+def test_first_and_second_derivatives(case, device):
+    call, leaves = as_function_of_leaves(case, case.arguments(device), case.ours)
+    assert torch.autograd.gradcheck(call, leaves, fast_mode=True)
+    assert torch.autograd.gradgradcheck(call, leaves, fast_mode=True, nondet_tol=1e-12)
+
+
+@tiny
+@pytest.mark.parametrize("layout", DENSE)
+def test_opcheck(case, layout, device):
+    arguments = case.arguments(device, torch.float32, DENSE[layout])
+    overload = case.op.padding if isinstance(case.options.get("padding"), str) else case.op.default
+    report = torch.library.opcheck(overload, (), {**arguments, **case.keywords()})
+    assert set(report.values()) == {"SUCCESS"}
+
+
+@tiny
+@pytest.mark.parametrize("layout", DENSE)
+def test_compiles_once_for_all_sizes(case, layout, device):
+    compiled = torch.compile(case.ours, fullgraph=True, dynamic=True)
+
+    def check_at(batch, extra):
+        shape = (batch, case.shape[1], *(size + extra + d for d, size in enumerate(case.shape[2:])))
+        check(type(case)(shape, case.options), device, torch.float32, DENSE[layout], compiled)
+
+    check_at(11, extra=8)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check_at(19, extra=16)
+
+
+@tiny
+def test_export(case, device):
+    class Layer(torch.nn.Module):
+        def forward(self, arguments):
+            return case.ours(**arguments, **case.keywords())
+
+    program = torch.export.export(Layer(), (case.arguments(device, torch.float32),))
+    assert f"torch_ext.{case.name}" in program.graph_module.code
+    module = program.module()
+    check(
+        case,
+        device,
+        torch.float32,
+        function=lambda **given: module({name: given[name] for name in case.tensors()}),
+    )
+
+
+@tiny
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_func_transforms(case, device):
+    found = []
+    for function in (case.ours, case.stock):
+        call, (input, *others) = as_function_of_leaves(case, case.arguments(device), function)
+        gradient = torch.func.grad(lambda x, f=call, rest=others: f(x, *rest).square().sum())
+        found.append([gradient(input)])
+        if not case.buffers:
+            found[-1].append(torch.func.vmap(gradient)(torch.stack([input, input + 1])))
+    torch.testing.assert_close(*found)
+
+
+@tiny
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(case, reentrant, device):
+    found = []
+    for function in (case.ours, case.stock):
+        arguments = case.arguments(device)
+
+        def call(input, function=function, arguments=arguments):
+            return function(**{**arguments, "input": input}, **case.keywords())
+
+        checkpoint(call, arguments["input"], use_reentrant=reentrant).square().sum().backward()
+        found.append({name: t.grad if t.requires_grad else t for name, t in arguments.items()})
+    torch.testing.assert_close(*found)
+
+
+@typical
+@pytest.mark.parametrize("lowered_input", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=short)
+def test_autocast(case, dtype, lowered_input, device):
+    # Values that the lower dtype holds exactly, so that float64 is a fair reference.
+    arguments = copies(case.arguments(device, dtype), device, torch.float32)
+    if lowered_input:
+        arguments.update(copies({n: t for n, t in arguments.items() if n in case.images}, device, dtype))
+    gradient = upstream_gradient(case, arguments).to(dtype)
+    exact = results(case, case.stock, copies(arguments, "cpu", torch.float64), gradient.double())
+
+    def under_autocast(function):
+        cast = torch.autocast(device, dtype)(function)
+        return results(case, cast, copies(arguments, device), gradient.to(device))
+
+    ours, stock = under_autocast(case.ours), under_autocast(case.stock)
+    for name in exact:
+        assert ours[name].dtype == stock[name].dtype, name
+        assert_close(ours[name].to(dtype), exact[name], stock[name], name)
+
+
+@tiny
+def test_meta_and_inference_mode(case, device):
+    expected = case.stock(**case.arguments(), **case.keywords())
+    assert case.ours(**case.arguments("meta"), **case.keywords()).shape == expected.shape
+    with torch.inference_mode():
+        assert_close(case.op(**case.arguments(device), **case.keywords()), expected)
+
+
+@typical
+@pytest.mark.cuda
+@pytest.mark.parametrize("layout", DENSE)
+def test_graph_replay_equals_eager(case, layout):
+    arguments = case.arguments("cuda", torch.bfloat16, DENSE[layout])
+    gradient = DENSE[layout](upstream_gradient(case, arguments).to("cuda", torch.bfloat16))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = results(case, case.ours, arguments, gradient)
+    with torch.no_grad():
+        arguments["input"].mul_(-2)
+    twins = {n: t.detach().clone().requires_grad_(t.requires_grad) for n, t in arguments.items()}
+    graph.replay()
+    torch.testing.assert_close(replayed, results(case, case.ours, twins, gradient), rtol=0, atol=0)
+
+
+@typical
+@pytest.mark.cuda
+def test_two_streams_at_once(case):
+    case = type(case)((2048, *case.shape[1:]), case.options)
+    gradient = channels_last(upstream_gradient(case, case.arguments()).to("cuda", torch.bfloat16))
+    first, *others = (case.arguments("cuda", torch.bfloat16, channels_last) for _ in range(7))
+    expected, found = results(case, case.ours, first, gradient), []
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    torch.cuda.synchronize()
+    for index, arguments in enumerate(others):
+        with torch.cuda.stream(streams[index % 2]):
+            found.append(results(case, case.ours, arguments, gradient))
+    torch.cuda.synchronize()
+    torch.testing.assert_close(found, [expected] * len(found), rtol=0, atol=0)
+
+
+@tiny
+@pytest.mark.cuda
+def test_arguments_on_two_devices(case):
+    for stray in case.tensors() if len(case.tensors()) > 1 else ():
+        arguments = case.arguments("cuda")
+        arguments[stray] = arguments[stray].detach().cpu()
+        with pytest.raises(RuntimeError, match=rf"{case.name}: expected \w+ on .* like input, got"):
+            case.ours(**arguments, **case.keywords())
+
+
+@tiny
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+def test_gpu_that_is_not_the_current_one(case):
+    assert check(case, "cuda:1", torch.float32)["output"].device == torch.device("cuda:1")

@@ -1,0 +1,5 @@
+"""Functions with the arguments, defaults and results of their torch.nn.functional namesakes."""
+
+from torch_ext.ops.depthwise import depthwise_conv2d
+
+__all__ = ["depthwise_conv2d"]

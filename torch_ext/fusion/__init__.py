@@ -1,0 +1,1 @@
+"""Internal: rewrites models to use our operators."""

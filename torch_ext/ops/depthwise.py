@@ -1,0 +1,279 @@
+"""Depthwise convolution."""
+
+import json
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_ext._library import covers
+from torch_ext.ops import dispatch
+from torch_ext.ops.activation import CLAMPS, activation_backward, activation_code, stock_activation
+from torch_ext.ops.layout import empty_in_format_of, empty_with_strides_of
+
+_OP = "depthwise_conv2d"
+
+Pair = int | Sequence[int]
+# Stride (h, w), padding (top, bottom, left, right) and dilation (h, w).
+Window = tuple[int, ...]
+
+
+def depthwise_conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair | str = 0,
+    dilation: Pair = 1,
+    *,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`activation(F.conv2d(input, weight, bias, stride, padding, dilation, groups=C))`.
+
+    Args:
+        input: (N, C, H, W) or (C, H, W), with any strides. The result keeps its memory format.
+        weight: (C * multiplier, 1, kH, kW).
+        bias: (C * multiplier,).
+        stride: one number, or one each for height and width.
+        padding: as `stride`, or "same" or "valid".
+        dilation: as `stride`.
+        activation: None, "relu", "relu6", "leaky_relu", "silu", "hardswish" or "gelu".
+        negative_slope: for "leaky_relu".
+        out: receives the result, whatever its strides. Such a call is not differentiable.
+    """
+    if not dispatch.is_traced(input, weight):
+        return _convolve(
+            input, weight, bias, stride, padding, dilation, activation, negative_slope, out
+        )
+    padding = padding if isinstance(padding, str) else _pair("padding", padding)
+    arguments = input, weight, bias, _pair("stride", stride), padding, _pair("dilation", dilation)
+    op = torch.ops.torch_ext.depthwise_conv2d
+    if out is not None:
+        op(*arguments, activation=activation, negative_slope=negative_slope, out=out)
+        return out
+    result: Tensor = op(*arguments, activation=activation, negative_slope=negative_slope)
+    return result
+
+
+def plan(
+    input: Tensor,
+    weight: Tensor,
+    stride: Pair = 1,
+    padding: Pair | str = 0,
+    dilation: Pair = 1,
+    *,
+    backward: bool = False,
+    limits: Sequence[int] = (),
+) -> dict[str, Any]:
+    """The kernel, tile and workspace of a call, on the input's device or on a GPU with `limits`:
+    its multiprocessors, shared bytes a block and compute capability."""
+    window = _window(weight, stride, padding, dilation)
+    described = torch.ops.torch_ext._depthwise_plan(input, weight, window, backward, limits)
+    return dict(json.loads(described))
+
+
+def _pair(name: str, value: Any) -> tuple[int, int]:
+    values = value if isinstance(value, (tuple, list)) else (value,)
+    try:
+        if len(values) in (1, 2):
+            return operator.index(values[0]), operator.index(values[-1])
+    except TypeError:
+        pass
+    raise TypeError(f"torch_ext.{_OP}: expected {name} to be one or two integers, got {value!r}")
+
+
+def _window(weight: Tensor, stride: Pair, padding: Pair | str, dilation: Pair) -> Window:
+    stride, dilation = _pair("stride", stride), _pair("dilation", dilation)
+    if not isinstance(padding, str):
+        height, width = _pair("padding", padding)
+        return (*stride, height, height, width, width, *dilation)
+    if padding not in ("same", "valid"):
+        raise ValueError(
+            f"torch_ext.{_OP}: expected padding to be numbers, 'same' or 'valid', got {padding!r}"
+        )
+    if padding == "valid" or weight.dim() != 4:
+        return (*stride, 0, 0, 0, 0, *dilation)
+    if stride != (1, 1):
+        raise RuntimeError(f"torch_ext.{_OP}: expected stride 1 with padding='same', got {stride}")
+    height, width = (d * (int(k) - 1) for d, k in zip(dilation, weight.shape[2:], strict=True))
+    return (*stride, height // 2, height - height // 2, width // 2, width - width // 2, *dilation)
+
+
+def _cast_parameter(name: str, value: Tensor, input: Tensor, autocasts: bool) -> Tensor:
+    """For a parameter whose dtype is not the input's."""
+    if autocasts and value.dtype is torch.float32:
+        return value  # the kernels round it as they load it
+    if autocasts and value.dtype in (torch.float16, torch.bfloat16):
+        return value.to(input.dtype)
+    expected, got = (str(t.dtype).removeprefix("torch.") for t in (input, value))
+    raise RuntimeError(f"torch_ext.{_OP}: expected {name} to be {expected} like input, got {got}")
+
+
+def _convolve(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair | str = 0,
+    dilation: Pair = 1,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    out: Tensor | None = None,
+) -> Tensor:
+    dispatch.expect_tensors(_OP, input=input, weight=weight)
+    if input.dim() == 3:
+        options = stride, padding, dilation, activation, negative_slope
+        result = _convolve(input[None], weight, bias, *options, None if out is None else out[None])
+        return result.squeeze(0) if out is None else out
+
+    window = _window(weight, stride, padding, dilation)
+    code = activation_code(_OP, activation)
+    differentiates = dispatch.needs_gradient(input, weight, bias, out)
+    if out is not None and differentiates:
+        raise RuntimeError(
+            f"torch_ext.{_OP}: expected no argument to require a gradient when out is given, got "
+            "one that does; drop out, or call under torch.no_grad()"
+        )
+    if not covers(input):
+        result = _stock(input, weight, bias, window, code, negative_slope)
+        return result if out is None else dispatch.copy_to_out(_OP, result, out)
+
+    lower = dispatch.autocast_dtype(input)
+    if lower is not None and input.dtype is not lower and input.dtype in dispatch.AUTOCAST_SOURCES:
+        input = input.to(lower)
+    if weight.dtype is not input.dtype:
+        weight = _cast_parameter("weight", weight, input, input.dtype is lower)
+    if bias is not None and bias.dtype is not input.dtype:
+        bias = _cast_parameter("bias", bias, input, input.dtype is lower)
+
+    arguments = input, weight, bias, window, code, negative_slope
+    if out is not None:
+        _forward_out(*arguments, out)
+        torch.autograd.graph.increment_version(out)
+        return out
+    if dispatch.in_func_transform():
+        result = _TransformableDepthwise.apply(*arguments)
+    else:
+        result = _Depthwise.apply(*arguments) if differentiates else _forward(*arguments)
+    return result
+
+
+def _stock(
+    input: Tensor, weight: Tensor, bias: Tensor | None, window: Window, code: int, slope: float
+) -> Tensor:
+    top, bottom, left, right = window[2:6]
+    if (top, left) != (bottom, right):
+        input = F.pad(input, (0, right - left, 0, bottom - top))
+    output = F.conv2d(input, weight, bias, window[:2], (top, left), window[6:], input.size(1))
+    return stock_activation(output, code, slope)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.options = inputs[3:]
+    ctx.save_for_backward(*inputs[:3], output if inputs[4] in CLAMPS else None)
+
+
+class _Depthwise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = _forward(*inputs)
+        _save(ctx, inputs, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> Any:
+        (gradient,) = grad_outputs
+        input, weight, bias, output = ctx.saved_tensors
+        window, code, slope = ctx.options
+        needed = ctx.needs_input_grad
+        if torch.is_grad_enabled():
+            cast_bias = None if bias is None else bias.to(input.dtype)
+            with torch.autocast(input.device.type, enabled=False):
+                again = _stock(input, weight.to(input.dtype), cast_bias, window, code, slope)
+            return dispatch.differentiable_gradients(again, gradient, (input, weight, bias), needed)
+        if code:
+            # Convolving again costs two passes over memory, and saves keeping a second tensor.
+            values = _forward(input, weight, bias, window, 0, slope) if output is None else output
+            gradient = activation_backward(gradient, values, code, slope)
+        wanted_bias = bias if needed[2] else None
+        gradients = _backward(gradient, input, weight, wanted_bias, window, needed[0], needed[1])
+        return (*gradients, None, None, None)
+
+
+class _TransformableDepthwise(_Depthwise):
+    """The form that torch.func needs. It is not the only one because it is slower to apply."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(_save)
+
+    @staticmethod
+    def forward(*inputs: Any) -> Any:
+        return _forward(*inputs)
+
+
+def _fake_forward(input: Tensor, weight: Tensor, bias: Any, window: Window, *_: Any) -> Tensor:
+    torch._check(
+        input.dim() == 4 and weight.dim() == 4,
+        lambda: f"torch_ext.{_OP}: expected input of shape [N, C, H, W] or [C, H, W] and a 4D "
+        f"weight, got {list(input.shape)} and {list(weight.shape)}",
+    )
+    sizes = [input.size(0), weight.size(0)]
+    for d in range(2):
+        padded = input.size(2 + d) + window[2 + 2 * d] + window[3 + 2 * d]
+        spare = padded - window[6 + d] * (weight.size(2 + d) - 1) - 1
+        torch._check(
+            window[d] > 0 and spare >= 0,
+            lambda: f"torch_ext.{_OP}: expected a positive stride and a filter that fits the "
+            f"padded input, got input {list(input.shape)} and weight {list(weight.shape)}",
+        )
+        sizes.append(spare // window[d] + 1)
+    return empty_in_format_of(input, sizes)
+
+
+def _fake_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    needs_input: bool,
+    needs_weight: bool,
+) -> tuple[Tensor | None, ...]:
+    return (
+        empty_in_format_of(input, input.shape) if needs_input else None,
+        empty_with_strides_of(weight) if needs_weight else None,
+        None if bias is None else empty_with_strides_of(bias),
+    )
+
+
+_forward = dispatch.kernel_op(_OP, "_depthwise_forward", _fake_forward)
+_forward_out = dispatch.kernel_op(_OP, "_depthwise_forward_out", lambda *_: None)
+_backward = dispatch.kernel_op(_OP, "_depthwise_backward", _fake_backward)
+backward_out = dispatch.kernel_op(_OP, "_depthwise_backward_out", lambda *_: None)
+
+
+def _convolve_into(*arguments: Any, **keywords: Any) -> None:
+    _convolve(*arguments, **keywords)
+
+
+def _define_ops() -> None:
+    def schema(overload: str, padding: str, end: str) -> str:
+        return (
+            f"{_OP}{overload}(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, "
+            f"{padding}, int[2] dilation=1, *, str? activation=None, float negative_slope=0.01{end}"
+        )
+
+    numbers, named = "int[2] padding=0", 'str padding="valid"'
+    returns, writes = ") -> Tensor", ", Tensor(a!) out) -> ()"
+    dispatch.define_public_op(schema("", numbers, returns), _convolve)
+    dispatch.define_public_op(schema(".padding", named, returns), _convolve)
+    dispatch.define_public_op(schema(".out", numbers, writes), _convolve_into)
+    dispatch.define_public_op(schema(".padding_out", named, writes), _convolve_into)
+
+
+_define_ops()

@@ -1,0 +1,102 @@
+"""How operators reach the dispatcher and autograd.
+
+A public op is a composite: Python that applies an `autograd.Function` over private kernel ops. An
+eager call runs that Python directly, which saves a trip through the dispatcher.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ext import _library  # noqa: F401  (loading it declares the kernel ops)
+
+_REGISTRY = torch.library.Library("torch_ext", "FRAGMENT")
+
+AUTOCAST_SOURCES = (torch.float32, torch.float16, torch.bfloat16)
+
+in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+
+def define_public_op(schema: str, implementation: Callable[..., Any]) -> None:
+    _REGISTRY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    _REGISTRY.impl(schema.partition("(")[0], implementation, "CompositeImplicitAutograd")
+
+
+def kernel_op(public_name: str, name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives a private op of the compiled libraries its fake, and returns a way to call it."""
+
+    def checked_fake(*arguments: Any) -> Any:
+        # One meta tensor among real ones sends the call here, where nothing would be computed.
+        devices = {str(value.device) for value in arguments if isinstance(value, Tensor)}
+        if len(devices) > 1:
+            raise RuntimeError(
+                f"torch_ext.{public_name}: expected all tensors on one device, "
+                f"got {' and '.join(sorted(devices))}"
+            )
+        return fake(*arguments)
+
+    torch.library.register_fake(f"torch_ext::{name}", checked_fake, lib=_REGISTRY)
+    _REGISTRY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    op = getattr(torch.ops.torch_ext, name).default
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return op(*arguments)
+        except RuntimeError as error:
+            # Batch-size finders look for this type and these words.
+            if "out of memory on cuda" in str(error):
+                raise torch.OutOfMemoryError(f"CUDA out of memory. {error}") from None
+            raise
+
+    return call
+
+
+def is_traced(*tensors: Any) -> bool:
+    """Whether something is recording calls, and should see the public op."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch.overrides.has_torch_function(tensors)
+        or torch.jit.is_tracing()
+    )
+
+
+def expect_tensors(op: str, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            got = type(value).__name__
+            raise TypeError(f"torch_ext.{op}: expected {name} to be a tensor, got {got}")
+
+
+def copy_to_out(op: str, result: Tensor, out: Tensor) -> Tensor:
+    """Serves `out=` on devices where stock PyTorch computed the result."""
+    expected, got = ((list(t.shape), t.dtype, t.device) for t in (result, out))
+    if expected != got:
+        raise RuntimeError(f"torch_ext.{op}: expected out to be {expected}, got {got}")
+    return out.copy_(result)
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype that autocast lowers to on the tensor's device, if it is on."""
+    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else None
+    if device is not None and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return None
+
+
+def differentiable_gradients(
+    output: Tensor, grad_output: Tensor, inputs: Sequence[Tensor | None], needed: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    """Gradients that can be differentiated again, from an output recomputed by stock PyTorch."""
+    wanted = [t for t, need in zip(inputs, needed, strict=False) if need and t is not None]
+    found = iter(torch.autograd.grad(output, wanted, grad_output, create_graph=True))
+    return tuple(next(found) if need else None for need in needed)
