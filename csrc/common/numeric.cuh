@@ -82,11 +82,32 @@ struct alignas(sizeof(T) * kCount) Pack {
 
 // Parameters of a 16-bit layer may be kept in fp32, which is known only at run time.
 template <typename T>
-DEVICE Acc<T> load_parameter(const View& view, int64_t offset) {
-  if (sizeof(T) == 2 && view.dtype == DType::float32) {
-    return static_cast<const float*>(view.data)[offset];
+struct RawParameter {
+  std::conditional_t<sizeof(T) == 2, uint32_t, T> bits = 0;
+
+  // Nothing here waits for the value, so several loads can be in flight.
+  DEVICE void load(const View& view, int64_t offset) {
+    if (sizeof(T) == 2 && view.dtype != DType::float32) {
+      bits = static_cast<const uint16_t*>(view.data)[offset];
+    } else {
+      bits = static_cast<const decltype(bits)*>(view.data)[offset];
+    }
   }
-  return widen(static_cast<const T*>(view.data)[offset]);
+
+  DEVICE Acc<T> value(const View& view) const {
+    if constexpr (sizeof(T) == 2) {
+      return view.dtype == DType::float32 ? __uint_as_float(bits) : widen(T{uint16_t(bits)});
+    } else {
+      return bits;
+    }
+  }
+};
+
+template <typename T>
+DEVICE Acc<T> load_parameter(const View& view, int64_t offset) {
+  RawParameter<T> raw;
+  raw.load(view, offset);
+  return raw.value(view);
 }
 
 template <typename T>
@@ -104,6 +125,16 @@ DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 DEVICE float normal_cdf(float x) { return 0.5f + 0.5f * erff(x * 0.70710678f); }
 DEVICE double normal_cdf(double x) { return 0.5 + 0.5 * erf(x * 0.7071067811865476); }
+
+// Keeps a value in a register. Left alone, the compiler derives whatever follows from the thread
+// index again in every turn of a loop; it cannot see through a shuffle. For whole warps only.
+template <typename Value>
+DEVICE Value pinned(Value value) {
+  return __shfl_xor_sync(kAllLanes, value, 0);
+}
+
+// The shuffle tells the compiler that the value is the same in all lanes.
+DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
 
 // Every lane gets the same bits, because each pair of lanes adds the same two numbers.
 template <typename Value>

@@ -5,53 +5,42 @@
 
 namespace torch_ext {
 
-// `load(stage)` starts this thread's copies of the next item into `stage`. Up to four items are in
-// flight. A ring with a stage more than its depth can refill right after `next`; any other needs a
-// barrier between the last read of a stage and `refill`.
-template <typename Load>
+// `load(stage)` starts this thread's copies of the next item into `stage`. While the block reads
+// one stage, all the others are in flight.
+template <int kStages>
 class Pipeline {
  public:
-  DEVICE Pipeline(char* ring, int stage_bytes, int stages, int depth, int items, Load load)
-      : ring_(ring),
-        stage_bytes_(stage_bytes),
-        ring_bytes_(stages * stage_bytes),
-        depth_(depth),
-        unloaded_(items),
-        load_(load) {
+  DEVICE Pipeline(char* ring, int stage_bytes, int items)
+      : ring_(ring), stage_bytes_(stage_bytes), unloaded_(items) {}
+
+  template <typename Load>
+  DEVICE void start(Load load) {
 #pragma unroll 1
-    for (int i = 0; i < depth; ++i) refill();
+    for (int i = 1; i < kStages; ++i) refill(load);
   }
 
-  // Waits, with the whole block, for the oldest item.
-  DEVICE char* next() {
-    switch (depth_) {
-      case 1: await_copies<0>(); break;
-      case 2: await_copies<1>(); break;
-      case 3: await_copies<2>(); break;
-      default: await_copies<3>();
-    }
+  // Waits, with the whole block, for the oldest item, and reuses the stage of the one before it.
+  template <typename Load>
+  DEVICE const char* next(Load load) {
+    await_copies<kStages - 2>();
     __syncthreads();
-    return advance(tail_);
-  }
-
-  // Commits even when nothing is left to load, so that `next` can go on counting groups.
-  DEVICE void refill() {
-    if (unloaded_-- > 0) load_(advance(head_));
-    commit_copies();
+    refill(load);
+    return ring_ + head_ * stage_bytes_;
   }
 
  private:
-  DEVICE char* advance(int& offset) const {
-    char* stage = ring_ + offset;
-    offset += stage_bytes_;
-    if (offset == ring_bytes_) offset = 0;
-    return stage;
+  // Commits even when nothing is left to load, so that `next` can go on counting groups.
+  template <typename Load>
+  DEVICE void refill(Load load) {
+    if (unloaded_-- > 0) load(ring_ + head_ * stage_bytes_);
+    commit_copies();
+    head_ = (head_ + 1) % kStages;
   }
 
   char* const ring_;
-  const int stage_bytes_, ring_bytes_, depth_;
-  int unloaded_, head_ = 0, tail_ = 0;
-  Load load_;
+  const int stage_bytes_;
+  int unloaded_;
+  unsigned head_ = 0;
 };
 
 }  // namespace torch_ext

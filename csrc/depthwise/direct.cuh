@@ -107,11 +107,24 @@ __device__ __noinline__ void mend_target(const Problem& p, int image, int channe
 template <typename T, int K>
 DEVICE const float* stage_filters(const Problem& p, int first_channel, int count, char* shared) {
   float* filters = reinterpret_cast<float*>(shared);
-  for (int i = threadIdx.x; i < count * (K * K + 1); i += blockDim.x) {
-    const int channel = first_channel + i / (K * K + 1), tap = i % (K * K + 1);
-    filters[i] = channel >= p.channels ? 0
-                 : tap < K * K         ? weight_at<T>(p, channel, tap / K, tap % K)
-                                       : bias_at<T>(p, channel);
+  const int entries = count * (K * K + 1);
+  const auto view_of = [&](unsigned i) -> const View& {
+    return i % (K * K + 1) < K * K ? p.weight : p.bias;
+  };
+  constexpr int kInFlight = 4;  // a short kernel would feel each trip to memory
+  for (int first = threadIdx.x; first < entries; first += kInFlight * blockDim.x) {
+    RawParameter<T> values[kInFlight];
+    UNROLL for (int j = 0; j < kInFlight; ++j) {
+      const unsigned i = first + j * blockDim.x, tap = i % (K * K + 1);
+      const int channel = first_channel + i / (K * K + 1);
+      if (const View& view = view_of(i); i < entries && channel < p.channels && view) {
+        values[j].load(view, view.offset(channel, 0, tap / K, tap % K));
+      }
+    }
+    UNROLL for (int j = 0; j < kInFlight; ++j) {
+      const int i = first + j * blockDim.x;
+      if (i < entries) filters[i] = widen(narrow<T>(values[j].value(view_of(i))));
+    }
   }
   __syncthreads();
   return filters;

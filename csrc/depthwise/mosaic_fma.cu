@@ -1,9 +1,10 @@
 // Channels-last on CUDA cores.
 //
-// A block streams down a tile of the mosaic, 16 threads of channels deep and up to 8 strips wide.
-// Rows arrive through a ring in shared memory with their padding already in place, so the inner
-// loop has constant offsets and no bounds checks. Results go straight to global memory.
+// A block streams down a tile of the mosaic. Its threads lie across the channels first and then
+// across a few strips of columns. Rows arrive through a ring in shared memory with their padding
+// already in place, so the inner loop has no bounds checks. Results go straight to global memory.
 #include "common/launch.cuh"
+#include "common/pipeline.cuh"
 #include "depthwise/kernels.h"
 #include "depthwise/mosaic.cuh"
 #include "depthwise/walk_fma.cuh"
@@ -11,35 +12,106 @@
 namespace torch_ext::depthwise {
 namespace {
 
-constexpr int kMostThreads = MosaicFma::kMostStrips * MosaicFma::kStripThreads;
-
-// One thread's strip: kPixels columns of the target and V channels.
-template <typename T, int V, int kPixels>
-class Strip {
+// Steps down the rows of one tensor. It is the same in all threads of a block.
+template <typename T, int kScale>
+class RowCursor {
  public:
-  static constexpr int kChannels = V * MosaicFma::kStripThreads;
-  static constexpr int kPixelBytes = kChannels * sizeof(T);
+  DEVICE RowCursor(const View& view, const Plan& plan, const Placement& at,
+                   const MosaicBlock& block)
+      : view_(view),
+        tiling_(plan.mosaic),
+        at_(at),
+        row_(row_of(plan, at, block, 0)),
+        start_(row_start<T>(view, plan, row_)) {}
 
-  // Loads tiles whose strips are kWidth pixels wide, with or without a halo.
-  template <int kWidth, bool kHalo>
-  using Loader = RowLoader<T, kChannels, kWidth * kPixelBytes / 16 / MosaicFma::kStripThreads + kHalo>;
+  DEVICE bool is_inside() const { return row_.is_inside(tiling_.down, at_.height); }
+  DEVICE T* start() const { return start_; }
 
-  const int index = threadIdx.x / MosaicFma::kStripThreads;
-  const int channel = threadIdx.x % MosaicFma::kStripThreads * V;
+  DEVICE void advance() {
+    start_ += view_.h;
+    if (++row_.index < kScale * tiling_.period_h.value) return;
+    start_ += tiling_.across * view_.n - row_.index * view_.h;
+    row_.index = 0, ++row_.image;
+  }
 
-  DEVICE Strip(const Problem& p, const View& target, const Plan& plan, const MosaicBlock& block)
-      : cursor_(target, plan, plan.target, block) {
-    UNROLL for (int i = 0; i < kPixels; ++i) {
-      const int offset = column_offset(target, plan, plan.target, block, index * kPixels + i);
-      offsets_[i] = offset < 0 || block.first_channel + channel >= p.channels ? -1 : offset + channel;
+ private:
+  const View& view_;
+  const MosaicTiling& tiling_;
+  const Placement& at_;
+  MosaicIndex row_;
+  T* start_;
+};
+
+// Copies a tensor's rows to shared memory as [pixel][channel], kScale rows a step. A strip is
+// kWidth pixels wide, and each thread moves the same few 16-byte chunks of every row.
+template <typename T, int V, int kScale, int kWidth, int kHalo>
+class RowLoader {
+ public:
+  DEVICE RowLoader(const Problem& p, const View& view, const Plan& plan, const Placement& at,
+                   const MosaicBlock& block)
+      : p_(p),
+        plan_(plan),
+        cursor_(view, plan, at, block),
+        row_bytes_((plan.mosaic.strips * kWidth + kHalo) * plan.channels * sizeof(T)) {
+    const int element = threadIdx.x * (16 / sizeof(T)), first_pixel = element / plan.channels;
+    channel_ = block.first_channel + element % plan.channels;
+    UNROLL for (int i = 0; i < kChunks; ++i) {
+      const int pixel = first_pixel + i * kPixelsPerPass * plan.mosaic.strips;
+      offsets_[i] = offset_in_row(p, view, plan, at, column_of(plan, at, block, pixel), channel_);
     }
   }
 
+  DEVICE int row_bytes() const { return row_bytes_; }
+
+  DEVICE void load_step(char* shared) {
+    with_alignment(plan_, [&]<typename Aligned>(Aligned) {
+      UNROLL for (int row = 0; row < kScale; ++row, shared += row_bytes_, cursor_.advance()) {
+        UNROLL for (int i = 0; i < kChunks; ++i) {
+          const int place = (threadIdx.x + i * blockDim.x) * 16;
+          if (i >= kWidth / kPixelsPerPass && place >= row_bytes_) break;
+          load_chunk<Aligned::value>(p_, shared + place, cursor_.start() + offsets_[i], channel_,
+                                     cursor_.is_inside() && offsets_[i] >= 0);
+        }
+      }
+    });
+  }
+
+ private:
+  static constexpr int kPixelsPerPass = 16 / (V * sizeof(T));  // by the threads of one strip
+  static constexpr int kChunks =
+      ceil_div(kWidth + ceil_div(kHalo, MosaicFma::kFewestStrips), kPixelsPerPass);
+
+  const Problem& p_;
+  const Plan& plan_;
+  RowCursor<T, kScale> cursor_;
+  const int row_bytes_;
+  int channel_, offsets_[kChunks];
+};
+
+// One thread's V channels of kPixels columns of the target.
+template <typename T, int V, int kScale, int kPixels>
+class Strip {
+ public:
+  const int index, channel;
+
+  DEVICE Strip(const Problem& p, const View& target, const Plan& plan, const MosaicBlock& block)
+      : index(threadIdx.x * V / plan.channels),
+        channel(threadIdx.x * V % plan.channels),
+        pixel_bytes_(plan.channels * sizeof(T)),
+        cursor_(target, plan, plan.target, block) {
+    UNROLL for (int i = 0; i < kPixels; ++i) {
+      const MosaicIndex column = column_of(plan, plan.target, block, index * kPixels + i);
+      offsets_[i] =
+          offset_in_row(p, target, plan, plan.target, column, block.first_channel + channel);
+    }
+  }
+
+  // From a staged row whose strips are kWidth pixels apart.
   template <int kWidth, int kCount>
   DEVICE void read(const char* row, float (&values)[kCount]) const {
-    row += index * kWidth * kPixelBytes + channel * sizeof(T);
-    UNROLL for (int i = 0; i < kCount / V; ++i) {
-      Pack<T, V>::load(row + i * kPixelBytes).to(values + i * V);
+    const int first = index * kWidth * pixel_bytes_ + channel * sizeof(T);
+    UNROLL for (int i = 0; i < kCount / V; ++i, row += pixel_bytes_) {
+      Pack<T, V>::load(row + first).to(values + i * V);
     }
   }
 
@@ -54,36 +126,33 @@ class Strip {
   }
 
  private:
-  RowCursor<T> cursor_;
+  const int pixel_bytes_;
+  RowCursor<T, kScale> cursor_;
   int offsets_[kPixels];
 };
 
 template <typename T, int K, int S>
-__global__ void __launch_bounds__(kMostThreads, MosaicFma(sizeof(T), K, S, false).blocks)
+__global__ void __maxnreg__(MosaicFma(sizeof(T), K, S, false).registers)
     mosaic_fma_forward(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
   constexpr MosaicFma kTile(sizeof(T), K, S, false);
   constexpr int V = kTile.lanes, kColumns = kTile.columns;
   using Walker = ForwardWalker<K, S, kColumns, V>;
-  using Own = Strip<T, V, kColumns>;
-  const int columns = plan.mosaic.strips * kColumns;
-  const MosaicBlock block(plan, columns);
+  const MosaicBlock block(plan, plan.mosaic.strips * kColumns);
   const int steps = block.rows.size() + Walker::kDepth - 1;
 
-  typename Own::template Loader<S * kColumns, true> input(p, p.input, plan, plan.source, block,
-                                                          S * columns + K - S);
-  Pipeline ring(shared_memory() + filter_bytes(Own::kChannels, K), plan.stage_bytes, kTile.kStages,
-                kTile.kStages - 1, steps, [&](char* stage) {
-                  UNROLL for (int j = 0; j < S; ++j) input.load_next(stage + j * input.row_bytes());
-                });
-  Own strip(p, p.output, plan, block);
+  RowLoader<T, V, S, S * kColumns, K - S> input(p, p.input, plan, plan.source, block);
+  Pipeline<kTile.kStages> ring(shared_memory() + filter_bytes(plan.channels, K), plan.stage_bytes,
+                               steps);
+  const auto load = [&](char* stage) { input.load_step(stage); };
+  ring.start(load);
+  Strip<T, V, 1, kColumns> strip(p, p.output, plan, block);
   Walker walker;
-  walker.load_filter(stage_filters<T, K>(p, block.first_channel, Own::kChannels, shared_memory()) +
-                strip.channel * (K * K + 1));
+  walker.load_filter(stage_filters<T, K>(p, block.first_channel, plan.channels, shared_memory()) +
+                     strip.channel * (K * K + 1));
 
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    const char* stage = ring.next();
-    ring.refill();
+    const char* stage = ring.next(load);
     UNROLL for (int j = 0; j < S; ++j) {
       float x[Walker::kSpan * V];
       strip.template read<S * kColumns>(stage + j * input.row_bytes(), x);
@@ -100,40 +169,33 @@ __global__ void __launch_bounds__(kMostThreads, MosaicFma(sizeof(T), K, S, false
 
 // All three gradients in one pass over the input, the output gradient and the input gradient.
 template <typename T, int K, int S>
-__global__ void __launch_bounds__(kMostThreads, MosaicFma(sizeof(T), K, S, true).blocks)
+__global__ void __maxnreg__(MosaicFma(sizeof(T), K, S, true).registers)
     mosaic_fma_backward(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
   constexpr MosaicFma kTile(sizeof(T), K, S, true);
   constexpr int V = kTile.lanes, kColumns = kTile.columns;
   using Walker = BackwardWalker<K, S, kColumns, V>;
-  using Own = Strip<T, V, Walker::kInputs>;
   constexpr int kLeadIn = Walker::kDepth - 1;
-  const int columns = plan.mosaic.strips * kColumns;
-  const MosaicBlock block(plan, columns);
+  const MosaicBlock block(plan, plan.mosaic.strips * kColumns);
   const int steps = block.rows.size() + kLeadIn;
-  char* const stages = shared_memory() + filter_bytes(Own::kChannels, K);
+  char* const stages = shared_memory() + filter_bytes(plan.channels, K);
 
-  typename Own::template Loader<kColumns, true> grad_output(p, p.grad_output, plan, plan.source,
-                                                            block, columns + kLeadIn);
-  typename Own::template Loader<S * kColumns, false> input(p, p.input, plan, plan.target, block,
-                                                           S * columns);
-  const auto input_row = [&](char* stage, int j) {
-    return stage + grad_output.row_bytes() + j * input.row_bytes();
-  };
+  RowLoader<T, V, 1, kColumns, kLeadIn> grad_output(p, p.grad_output, plan, plan.source, block);
+  RowLoader<T, V, S, S * kColumns, 0> input(p, p.input, plan, plan.target, block);
+  Pipeline<kTile.kStages> ring(stages, plan.stage_bytes, steps);
   int loaded = 0;
-  Pipeline ring(stages, plan.stage_bytes, kTile.kStages, kTile.kStages - 1, steps, [&](char* stage) {
-    grad_output.load_next(stage);
-    if (loaded++ < kLeadIn || !p.grad_weight) return;
-    UNROLL for (int j = 0; j < S; ++j) input.load_next(input_row(stage, j));
-  });
-  Own strip(p, p.grad_input, plan, block);
+  const auto load = [&](char* stage) {
+    grad_output.load_step(stage);
+    if (loaded++ >= kLeadIn && p.grad_weight) input.load_step(stage + grad_output.row_bytes());
+  };
+  ring.start(load);
+  Strip<T, V, S, Walker::kInputs> strip(p, p.grad_input, plan, block);
   Walker walker;
-  walker.load_filter(stage_filters<T, K>(p, block.first_channel, Own::kChannels, shared_memory()) +
-                strip.channel * (K * K + 1));
+  walker.load_filter(stage_filters<T, K>(p, block.first_channel, plan.channels, shared_memory()) +
+                     strip.channel * (K * K + 1));
 
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    char* stage = ring.next();
-    ring.refill();
+    const char* stage = ring.next(load);
     strip.template read<kColumns>(stage, walker.advance());
     if (step < kLeadIn) continue;
     if (p.grad_bias) walker.add_bias_gradient();
@@ -145,7 +207,7 @@ __global__ void __launch_bounds__(kMostThreads, MosaicFma(sizeof(T), K, S, true)
         strip.write(row);
       }
       if (p.grad_weight) {
-        strip.template read<S * kColumns>(input_row(stage, j), row);
+        strip.template read<S * kColumns>(stage + grad_output.row_bytes() + j * input.row_bytes(), row);
         walker.add_weight_gradient(j, row);
       }
     }
@@ -153,10 +215,9 @@ __global__ void __launch_bounds__(kMostThreads, MosaicFma(sizeof(T), K, S, true)
 
   if (!p.needs_parameter_gradients()) return;
   admit_next_kernel();
-  walker.write_partial(p, block.partial, block.first_channel, Own::kChannels, plan.mosaic.strips,
-                       stages, [](int group, int member) {
-                         return member * MosaicFma::kStripThreads + group;
-                       });
+  walker.write_partial(p, block.partial, block.first_channel, plan.channels, plan.mosaic.strips,
+                       stages,
+                       [&](int group, int member) { return member * (plan.channels / V) + group; });
 }
 
 }  // namespace

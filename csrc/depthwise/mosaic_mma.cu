@@ -1,9 +1,10 @@
 // Channels-last on tensor cores.
 //
-// A block streams down a tile of the mosaic 128 columns wide and 16 channels deep, four rows a
-// stage. Each round has two phases. First all warps transpose the stage that has arrived into one
-// plane a channel, and transpose the previous results back out to global memory. Then each warp
-// walks the planes of its own channels.
+// A block of 16 warps streams down a tile of the mosaic, 128 columns wide and 16 channels deep, four
+// rows a round. Each warp has two jobs. As a mover it owns 32 columns of one of the four rows: it
+// fetches them, transposes them into one plane a channel, and takes the results back out. As a
+// walker it owns one channel, and overwrites its plane with the results. The two jobs work on
+// alternate sets of planes, so a round needs one barrier.
 #include "common/launch.cuh"
 #include "depthwise/kernels.h"
 #include "depthwise/mosaic.cuh"
@@ -14,83 +15,107 @@ namespace {
 
 using Tile = MosaicMma;
 
-// [pixel][channel] to [channel][pixel], 16 pixels to a warp at a time. Half the rows of a matrix
-// come from the other 8 channels, which keeps its reads in different banks.
-template <int kPixels, int kPitch, int kWarps>
-DEVICE void split_channels(const char* pixels, char* planes) {
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, g = lane / 4, t = lane % 4;
-  const int matrix = lane / 8, row = lane % 8;
-  pixels += (16 * warp + matrix / 2 * 8 + row) * Tile::kPixelBytes + (row / 4 ^ matrix % 2) * 16;
-  planes += g * kPitch + 32 * warp + 4 * t;
-  UNROLL for (int first = 0; first < kPixels; first += 16 * kWarps) {
-    if (first + 16 * kWarps > kPixels && first + 16 * warp >= kPixels) break;
-    uint32_t pairs[4];
-    load_matrices<true>(pairs, pixels + first * Tile::kPixelBytes);
-    UNROLL for (int m = 0; m < 4; ++m) {
-      char* to = planes + (t / 2 ^ m % 2) * 8 * kPitch + 2 * first + m / 2 * 16;
-      *reinterpret_cast<uint32_t*>(to) = pairs[m];
+constexpr int kRowBytes = 2 * Tile::kSourceColumns;
+constexpr int kPatchColumns = 32, kPatchBytes = kPatchColumns * Tile::kChannels * 2;
+
+// Where a pixel lies in a set of planes. The swizzle spreads the channels that move together over
+// the banks.
+DEVICE int plane_offset(int channel, int row, int column) {
+  const int swizzle = channel % 2 * 64 + channel / 8 * 32;
+  return (channel * Tile::kRows + row) * kRowBytes + (2 * column ^ swizzle);
+}
+
+DEVICE int patch_column() { return threadIdx.x / kWarp % 4 * kPatchColumns; }
+
+// A lane's two chunks of its warp's patch of one tensor: 8 channels of two pixels 16 columns apart.
+template <typename T>
+class Patch {
+ public:
+  // `pixel` is the lane's first, and `columns` how many of the tile's columns are wanted.
+  DEVICE Patch(const Problem& p, const View& view, const Plan& plan, const Placement& at,
+               const MosaicBlock& block, int pixel, int columns)
+      : p_(p), view_(view), plan_(plan), at_(at), block_(block) {
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const int column = patch_column() + pixel + 16 * i;
+      const int offset = offset_in_row(p, view, plan, at, column_of(plan, at, block, column), channel());
+      offsets_[i] = pinned(column < columns ? offset : -1);
     }
   }
-}
 
-DEVICE int result_plane(int channel) {
-  return channel * Tile::kResultPitch + channel / 8 * Tile::kResultSkew;
-}
-
-// Moves result planes to global memory. A thread writes 8 channels of a fixed column; eight warps
-// cover a row.
-template <typename T, int kWarps>
-class RowWriter {
- public:
-  DEVICE RowWriter(const Problem& p, const View& target, const Plan& plan, const MosaicBlock& block,
-                   const char* planes, int lead_in)
-      : cursor_(target, plan, plan.target, block),
-        aligned_(plan.mosaic.aligned),
-        rows_(block.rows.size()),
-        row_(-lead_in) {
-    const int lane = threadIdx.x % kWarp, first_column = threadIdx.x / kWarp % 8 * 16;
-    const int channel = lane % 2 * 8, column = first_column + lane % 4 / 2 * 8 + lane / 4;
-    const int offset = column_offset(target, plan, plan.target, block, column);
-    words_ = offset < 0 ? 0 : (p.channels - block.first_channel - channel) / 2;
-    offset_ = offset + channel;
-
-    // Rows 2t and 2t + 1 of matrix m are word m of what the lanes with that t write.
-    const int m = lane / 8, t = lane % 8 / 2;
-    planes_ = planes + result_plane(t % 2 * 8 + 2 * m + lane % 2) + 2 * (first_column + t / 2 * 8);
+  // Starts fetching row `count` of the block, or zeros from row `limit` on.
+  DEVICE void fetch(int count, int limit, char* to) const {
+    const MosaicIndex row = row_of(plan_, at_, block_, count);
+    const bool inside = count < limit && row.is_inside(plan_.mosaic.down, at_.height);
+    const T* start = row_start<T>(view_, plan_, row);
+    with_alignment(plan_, [&]<typename Aligned>(Aligned) {
+      UNROLL for (int i = 0; i < 2; ++i) {
+        load_chunk<Aligned::value>(p_, to + i * kPatchBytes / 2, start + offsets_[i], channel(),
+                                   inside && offsets_[i] >= 0);
+      }
+    });
   }
 
-  DEVICE void write_stage() {
-    UNROLL for (int i = 0; i < Tile::kRows; ++i, ++row_) {
-      if (unsigned(row_) >= rows_) continue;
-      if (cursor_.is_inside() && i % (kWarps / 8) == threadIdx.x / (8 * kWarp)) {
-        Pack<T, 8> pack;
-        load_matrices<true>(pack.items, planes_ + 2 * i * Tile::kColumns);
-        T* to = cursor_.start() + offset_;
-        if (aligned_) {
-          if (words_ > 0) pack.store(to);
-        } else {
-          UNROLL for (int word = 0; word < 4; ++word) {
-            if (word < words_) reinterpret_cast<uint32_t*>(to)[word] = pack.items[word];
-          }
+  // `from` is the lane's row for the transposing load that gives it its first chunk.
+  DEVICE void write(int count, const char* planes, int from) const {
+    const MosaicIndex row = row_of(plan_, at_, block_, count);
+    if (unsigned(count) >= block_.rows.size() || !row.is_inside(plan_.mosaic.down, at_.height)) return;
+    T* start = row_start<T>(view_, plan_, row);
+    Pack<T, 8> chunks[2];
+    UNROLL for (int i = 0; i < 2; ++i) load_matrices<true>(chunks[i].items, planes + (from ^ 32 * i));
+    with_alignment(plan_, [&](auto aligned) {
+      UNROLL for (int i = 0; i < 2; ++i) {
+        if (aligned && offsets_[i] >= 0) chunks[i].store(start + offsets_[i]);
+        UNROLL for (int word = 0; word < 4 && !aligned; ++word) {
+          if (offsets_[i] < 0 || channel() + 2 * word >= p_.channels) break;
+          reinterpret_cast<uint32_t*>(start + offsets_[i])[word] = chunks[i].items[word];
         }
       }
-      cursor_.advance();
+    });
+  }
+
+ private:
+  DEVICE int channel() const { return block_.first_channel + threadIdx.x % 2 * 8; }
+
+  const Problem& p_;
+  const View& view_;
+  const Plan& plan_;
+  const Placement& at_;
+  const MosaicBlock block_;
+  int offsets_[2];
+};
+
+// Turns a fetched patch, in which lane l's chunks lie at 16 * l and 512 bytes further, into planes.
+// Matrix rows are picked so that a lane receives 8 adjacent columns of one channel, and so that no
+// two rows of a matrix share banks: the far 16 columns are taken from the other 8 channels, and odd
+// groups of 8 columns with their pairs swapped.
+class Transposer {
+ public:
+  DEVICE explicit Transposer(int patch_row) {
+    const int lane = threadIdx.x % kWarp, m = lane / 8, r = lane % 8, g = lane / 4, t = lane % 4;
+    from_ = pinned((8 * (r / 2) + 2 * (m ^ r / 2 % 2) + r % 2) * 32 + r / 4 * 16);
+    to_ = pinned(plane_offset(g + t / 2 * 8, patch_row, patch_column() + 8 * t));
+  }
+
+  DEVICE void operator()(const char* patch, char* planes) const {
+    const bool swapped = threadIdx.x % 2;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      uint32_t m[4];
+      load_matrices<true>(m, patch + (from_ ^ 16 * half));
+      const Pack<Half, 8> columns{{swapped ? m[1] : m[0], swapped ? m[0] : m[1],
+                                   swapped ? m[3] : m[2], swapped ? m[2] : m[3]}};
+      columns.store(planes + (to_ ^ half * plane_offset(8, 0, 0)));
     }
   }
 
  private:
-  RowCursor<T> cursor_;
-  const bool aligned_;
-  const unsigned rows_;
-  int row_, words_, offset_;
-  const char* planes_;
+  int from_, to_;
 };
 
 template <typename T, bool kBackward>
 DEVICE void mend_block(const Problem& p, const Plan& plan, const MosaicBlock& block) {
   const Placement& at = plan.target;
-  for (int position = block.rows.begin; position < block.rows.end; ++position) {
-    const MosaicIndex row(position, plan.mosaic.period_h);
+  for (int count = 0; count < block.rows.size(); ++count) {
+    const MosaicIndex row = row_of(plan, at, block, count);
     if (!row.is_inside(plan.mosaic.down, at.height)) continue;
     for (int i = threadIdx.x; i < Tile::kColumns * Tile::kChannels; i += blockDim.x) {
       const MosaicIndex column = column_of(plan, at, block, i / Tile::kChannels);
@@ -103,106 +128,114 @@ DEVICE void mend_block(const Problem& p, const Plan& plan, const MosaicBlock& bl
 }
 
 template <typename T, int K, bool kBackward>
-__global__ void __launch_bounds__(Tile::warps(kBackward) * kWarp, Tile::blocks(kBackward))
+__global__ void __launch_bounds__(Tile::kThreads, Tile::blocks(kBackward))
     mosaic_mma(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
-  constexpr int kWarps = Tile::warps(kBackward), kOwnChannels = Tile::kChannels / kWarps;
-  const int lane = threadIdx.x % kWarp, own_channel = threadIdx.x / kWarp * kOwnChannels;
+  const int lane = threadIdx.x % kWarp, warp = warp_index(), patch_row = warp >> 2;
   const MosaicBlock block(plan, Tile::kColumns);
   const int rows = block.rows.size(), rounds = ceil_div(rows + K - 1, Tile::kRows);
-  const View& source_view = kBackward ? p.grad_output : p.input;
-  const View& target_view = kBackward ? p.grad_input : p.output;
-  const bool convolves = !kBackward || target_view;
+  const bool convolves = !kBackward || p.grad_input;
   const bool correlates = kBackward && p.needs_parameter_gradients();
 
-  char* const source_planes = shared_memory() + filter_bytes(Tile::kChannels, K);
-  char* const result_planes = source_planes + Tile::kChannels * Tile::kSourcePitch;
-  char* const input_planes = result_planes + result_plane(Tile::kChannels);
-  char* const stages = source_planes + Tile::planar_bytes(kBackward);
+  // Shared memory: two sets of planes, then the stages of fetched patches. In backward, each holds
+  // the output gradient and then the input.
+  constexpr int kSetBytes = Tile::set_bytes(kBackward);
+  char* const patches = shared_memory() + 2 * kSetBytes + warp * kPatchBytes;
 
-  constexpr int kChunks = ceil_div(Tile::kSourceColumns * Tile::kPixelBytes / 16, kWarps * kWarp);
-  RowLoader<T, Tile::kChannels, kChunks> source(p, source_view, plan, plan.source, block,
-                                                Tile::kSourceColumns);
-  RowLoader<T, Tile::kChannels, 1> input(p, p.input, plan, plan.target, block, Tile::kColumns);
-  int loaded = 0;
-  Pipeline ring(stages, plan.stage_bytes, plan.stages, plan.stages, rounds, [&](char* stage) {
-    UNROLL for (int i = 0; i < Tile::kRows; ++i, ++loaded) {
-      source.load_next(stage + i * source.row_bytes(), loaded < rows + K - 1);
-      if (correlates) {
-        input.load_next(stage + Tile::kSourceBytes + i * input.row_bytes(), loaded < rows);
-      }
+  const Patch<T> source(p, kBackward ? p.grad_output : p.input, plan, plan.source, block, lane / 2,
+                        Tile::kSourceColumns);
+  const Patch<T> input(p, p.input, plan, plan.target, block, lane / 2, Tile::kColumns);
+  const auto fetch = [&](int round, int stage) {
+    const int count = round * Tile::kRows + patch_row;
+    char* to = patches + stage * kSetBytes + 16 * lane;
+    if (round < rounds) {
+      source.fetch(count, rows + K - 1, to);
+      if (correlates) input.fetch(count, rows, to + Tile::kTensorBytes);
     }
-  });
-
-  RowWriter<T, kWarps> writer(p, target_view, plan, block, result_planes, K - 1);
-  const float* filters =
-      stage_filters<T, K>(p, block.first_channel, Tile::kChannels, shared_memory());
-  BandConvolution<T, K> convolutions[kOwnChannels];
-  UNROLL for (int c = 0; c < kOwnChannels; ++c) {
-    convolutions[c].load_filter(filters + (own_channel + c) * (K * K + 1), kBackward, 0);
-  }
-  BandCorrelation<T, K> correlation;
-  FiniteWatch watch;
-
-  // A strip's window is its own 8 columns and the next strip's. Lanes give the rows of the four
-  // quarters, in the order of an A operand or of its transpose.
-  const int quarter = lane / 8;
-  const char* window = source_planes + own_channel * Tile::kSourcePitch;
-  const char* window_transposed = window + 16 * (lane % 8 + quarter / 2 * 8 + quarter % 2);
-  window += 16 * (lane % 16 + quarter / 2);
-  const char* own_inputs = input_planes + own_channel * Tile::kInputPitch + 16 * lane;
-
+    commit_copies();
+  };
 #pragma unroll 1
-  for (int round = 0; round < rounds; ++round) {
-    const char* stage = ring.next();
-    split_channels<Tile::kRows * Tile::kSourceColumns, Tile::kSourcePitch, kWarps>(stage, source_planes);
-    if (correlates) {
-      split_channels<Tile::kRows * Tile::kColumns, Tile::kInputPitch, kWarps>(
-          stage + Tile::kSourceBytes, input_planes);
-    }
-    if (convolves && round > 0) writer.write_stage();
-    __syncthreads();
-    ring.refill();
+  for (int stage = 0; stage < plan.stages; ++stage) fetch(stage, stage);
 
-    UNROLL for (int c = 0; c < kOwnChannels && convolves; ++c) {
-      uint32_t sources[Tile::kRows][4];
-      float results[Tile::kRows * 4];
-      UNROLL for (int i = 0; i < Tile::kRows; ++i) {
-        load_matrices<false>(sources[i],
-                             window + c * Tile::kSourcePitch + 2 * i * Tile::kSourceColumns);
-      }
-      UNROLL for (int i = 0; i < Tile::kRows; ++i) {
-        auto& result = reinterpret_cast<float(&)[4]>(results[4 * i]);
-        convolutions[c].step(sources[i], result);
-        watch.see(result);
-      }
-      if (!kBackward && p.activation) activate<float>(p.activation, results);
-      auto* pairs = reinterpret_cast<uint32_t*>(result_planes + result_plane(own_channel + c));
-      UNROLL for (int i = 0; i < 2 * Tile::kRows; ++i) {
-        pairs[i * kWarp + lane] = narrow_pair<T>(results[2 * i], results[2 * i + 1]);
-      }
-    }
+  // Rows 2t and 2t + 1 of matrix m become word m of the lanes with that t.
+  const Patch<T> target(p, kBackward ? p.grad_input : p.output, plan, plan.target, block,
+                        lane % 4 / 2 * 8 + lane / 4, Tile::kColumns);
+  const int results = pinned(plane_offset(lane / 2 % 2 * 8 + lane / 8 * 2 + lane % 2, patch_row,
+                                   patch_column() + lane / 4 % 2 * 8));
+  const Transposer transpose(patch_row);
+  int stage = 0;
+  const auto move = [&](int round) {
+    char* planes = shared_memory() + (round & 1) * kSetBytes;
+    if (convolves) target.write((round - 2) * Tile::kRows + patch_row - (K - 1), planes, results);
+    if (round >= rounds) return;
+    plan.stages == 1 ? await_copies<0>() : await_copies<Tile::kMostStages - 1>();
+    __syncwarp();
+    const char* patch = patches + stage * kSetBytes;
+    transpose(patch, planes);
+    if (correlates) transpose(patch + Tile::kTensorBytes, planes + Tile::kTensorBytes);
+    __syncwarp();
+    fetch(round + plan.stages, stage);
+    if (++stage == plan.stages) stage = 0;
+  };
 
+  BandConvolution<T, K> convolution;
+  BandCorrelation<T, K> correlation(kBandStrips - 1);
+  FiniteWatch watch;
+  const float* filters =
+      stage_filters<T, K>(p, block.first_channel, Tile::kChannels, shared_memory() + kSetBytes);
+  convolution.load_filter(filters + warp * (K * K + 1), kBackward, 0);
+
+  // A strip's window is its own 8 columns and the next strip's, so the last strip gives no results.
+  // Lanes name the rows of the four quarters of an A operand, or of its transpose.
+  const auto strip_offset = [&](int strip) { return plane_offset(warp, 0, strip % kBandStrips * 8); };
+  const int window = pinned(strip_offset(lane % 16 + lane / 16));
+  const int window_transposed = pinned(strip_offset(lane % 8 + lane / 16 * 8 + lane / 8 % 2));
+  const int own_strips = pinned(strip_offset(lane) + lane / 16 * kRowBytes);
+  const int own_pair = pinned(plane_offset(warp, 0, 2 * lane));
+  const auto walk = [&](int round) {
+    char* planes = shared_memory() + (round & 1) * kSetBytes;
     UNROLL for (int i = 0; i < Tile::kRows && correlates; i += 2) {
       uint32_t inputs[4], grad_output[4];  // two rows of inputs at once
-      load_matrices<true>(inputs, own_inputs + 2 * i * Tile::kColumns);
+      load_matrices<true>(inputs, planes + Tile::kTensorBytes + own_strips + i * kRowBytes);
       UNROLL for (int j = 0; j < 2; ++j) {
-        load_matrices<true>(grad_output, window_transposed + 2 * (i + j) * Tile::kSourceColumns);
+        load_matrices<true>(grad_output, planes + window_transposed + (i + j) * kRowBytes);
         const unsigned own_row = round * Tile::kRows + i + j - K / 2;
-        correlation.step(grad_output, inputs[2 * j], inputs[2 * j + 1], own_row < rows);
+        correlation.step(grad_output, inputs[2 * j], inputs[2 * j + 1], p.grad_bias && own_row < rows);
       }
     }
+    if (!convolves) return;
+    float sums[Tile::kRows * 4];
+    UNROLL for (int i = 0; i < Tile::kRows; ++i) {
+      uint32_t row[4];
+      load_matrices<false>(row, planes + window + i * kRowBytes);
+      auto& result = reinterpret_cast<float(&)[4]>(sums[4 * i]);
+      convolution.step(row, result);
+      watch.see(result);
+    }
+    if (!kBackward && p.activation) activate<float>(p.activation, sums);
+    __syncwarp();
+    UNROLL for (int i = 0; i < 2 * Tile::kRows; ++i) {
+      Pack<T, 2>::from(sums + 2 * i).store(planes + own_pair + i * kRowBytes / 2);
+    }
+  };
+
+  // Half the warps move first and half walk first, which keeps both kinds of unit busy.
+#pragma unroll 1
+  for (int turn = 0; turn < 2 * (rounds + 2); ++turn) {
+    const int round = turn / 2;
+    if ((turn + patch_row) & 1) {
+      move(round);
+    } else if (unsigned(round - 1) < rounds) {
+      walk(round - 1);
+    }
+    if (turn % 2) __syncthreads();
   }
 
   if (correlates) {
     admit_next_kernel();
-    const int channel = block.first_channel + own_channel;
-    if (channel < p.channels) {
+    if (const int channel = block.first_channel + warp; channel < p.channels) {
       correlation.write_partial(p.partial_sums<float>(block.partial, channel), 0);
     }
   }
-  if (!convolves) return;
-  __syncthreads();
-  writer.write_stage();
   if (watch.tripped_in_block()) mend_block<T, kBackward>(p, plan, block);
 }
 

@@ -10,18 +10,20 @@
 namespace torch_ext::depthwise {
 namespace {
 
-// Costs are in steps of a walk.
-constexpr double kMosaicFmaSetup = 3;
-constexpr double kMosaicMmaSetup = 8;
-constexpr double kPlanesTileSetup = 2;
-constexpr double kPlanesBlockSetup = 0.75;  // in tiles
+// The cost model. Set-up costs are in steps of a walk, and piece costs in bytes: memory moves a
+// piece of n bytes as if it had that many more.
+constexpr double kMosaicFmaSetup = 4;
+constexpr double kMosaicMmaSetup = 12;
+constexpr double kPixelPieceCost = 32;
+constexpr double kHaloCost = 0.5;  // of a halo column against a tile's own
+constexpr double kOccupancyPower = 0.5;
+constexpr int kMosaicFmaMostThreads = 256;
 
-constexpr int kMosaicMmaStages = 3;
-constexpr int kPlanesStages = 2;
+constexpr double kPlanesTileSetup = 4;
+constexpr double kPlanesBlockSetup = 0.75;  // in tiles
+constexpr double kRunPieceCost = 48;
+constexpr double kBankConflictCost = 0.15;
 constexpr int kPlanesMmaThreads = 128;
-constexpr int kPlanesForwardBytes = 56 * 1024;
-constexpr int kPlanesBackwardBytes = 75 * 1024;
-constexpr int kShortRunBytes = 48;  // what the ragged ends of a run cost
 
 constexpr int64_t kWorkspaceBudget = 15'000'000;
 
@@ -30,7 +32,7 @@ struct Layout {
   bool pixels = true;  // channels are adjacent, and pixels lie on 4-byte boundaries
   bool planes = true;  // the planes of an image are one run of memory
   bool aligned = true, paired = true;
-  int64_t image_span = 1;  // elements from one image to the next, or across one if that is more
+  int64_t image_span = 1;  // the most elements between images, between rows or across a row
 
   explicit Layout(const Problem& p) {
     const int bytes = size_of(p.dtype);
@@ -44,9 +46,9 @@ struct Layout {
       pixels &= p.channels > 1 && view.c == 1 && pixels_lie_on(4);
       aligned &= pixels_lie_on(16);
       planes &= (w == 1 || width == 1) && (h == width || height == 1) &&
-                (view.c == height * width || p.channels == 1) && height * width < (1 << 28);
+                (view.c == height * width || p.channels == 1) && height * width < (1 << 28) && n < INT_MAX;
       paired &= is_aligned(view.data, 4) && (n | width) % 2 == 0;
-      image_span = std::max({image_span, n, w * width});
+      image_span = std::max({image_span, n, h, w * width});
     };
     for (const View& view : {p.input, p.grad_input}) include(view, p.h.input, p.w.input);
     for (const View& view : {p.output, p.grad_output}) include(view, p.h.output, p.w.output);
@@ -122,76 +124,128 @@ Split split_into_waves(int work, int64_t blocks, int resident, double setup, int
   return best;
 }
 
-// Fills in what depends on the width of a tile, and returns the blocks a multiprocessor holds.
-int size_mosaic_block(Plan& plan, const Problem& p, const Walk& walk, const DeviceLimits& limits) {
-  const int strips = plan.mosaic.strips;
-  if (plan.kernel == Kernel::mosaic_mma) {
-    using Tile = MosaicMma;
-    const int fixed = filter_bytes(Tile::kChannels, walk.filter) + Tile::planar_bytes(p.backward);
-    plan.channels = Tile::kChannels;
-    plan.threads = 32 * Tile::warps(p.backward);
-    plan.stage_bytes = Tile::kSourceBytes + (p.backward ? Tile::kInputBytes : 0);
-    plan.stages = std::min(kMosaicMmaStages, (limits.shared_per_block - fixed) / plan.stage_bytes);
-    plan.shared_bytes = fixed + plan.stages * plan.stage_bytes;
-    return Tile::blocks(p.backward);
+// Keeps the cheapest of the plans that it is shown. Until then its plan has no stages.
+struct Cheapest {
+  Plan plan;
+  double cost = INFINITY;
+
+  void consider(const Plan& candidate, double candidate_cost) {
+    if (candidate_cost < cost) plan = candidate, cost = candidate_cost;
   }
-  const MosaicFma tile(size_of(p.dtype), walk.filter, walk.stride, p.backward);
-  const auto pixels = [&](const Placement& at) {
-    return at.scale * (at.scale * strips * tile.columns + at.halo);
-  };
-  plan.channels = tile.channels();
-  plan.threads = strips * tile.kStripThreads;
-  plan.stages = tile.kStages;
-  plan.stage_bytes = (pixels(walk.source) + (p.backward ? pixels(walk.target) : 0)) *
-                     tile.channels() * size_of(p.dtype);
-  const int parked = p.backward ? plan.threads * parked_pitch(tile.lanes, walk.filter) * 4 : 0;
-  plan.shared_bytes =
-      filter_bytes(plan.channels, walk.filter) + std::max(plan.stages * plan.stage_bytes, parked);
-  return tile.blocks * tile.kMostStrips / strips;
+};
+
+struct Occupancy {
+  int resident;  // blocks on the whole GPU
+  double cost;   // of one step of a full wave: its warps, and more if they are too few to hide latency
+
+  Occupancy(const Plan& plan, int registers, const DeviceLimits& limits) {
+    const int warps = ceil_div(plan.threads, 32), most_warps = 512 / round_up(registers, 8) * 4;
+    resident = limits.resident_blocks(plan.shared_bytes, std::max(most_warps / warps, 1));
+    const double held = double(resident) * warps / limits.multiprocessors;
+    cost = held * std::pow(most_warps / held, kOccupancyPower);
+  }
+};
+
+// Tries a block's shape with each arrangement of the batch.
+void consider_mosaics(Cheapest& best, Plan plan, const Problem& p, const Layout& layout,
+                      int tile_columns, int registers, const DeviceLimits& limits) {
+  const Walk walk(p);
+  const Occupancy occupancy(plan, registers, limits);
+  const double setup =
+      walk.lead_in + (plan.kernel == Kernel::mosaic_mma ? kMosaicMmaSetup : kMosaicFmaSetup);
+  const int piece_bytes = plan.channels * size_of(p.dtype) * (plan.channels >= p.channels ? 8 : 1);
+  const double step_cost = occupancy.cost * (1 + kPixelPieceCost / piece_bytes) *
+                           (1 + kHaloCost * walk.lead_in / tile_columns);
+  plan.source = walk.source, plan.target = walk.target;
+  plan.channel_groups = ceil_div(p.channels, plan.channels);
+  MosaicTiling& tiling = plan.mosaic;
+  tiling.aligned = layout.aligned;
+  tiling.period_h = Divisor(ceil_div(p.h.input + p.h.pad, walk.stride));
+  tiling.period_w = Divisor(ceil_div(p.w.input + p.w.pad, walk.stride));
+
+  const int widest = std::min<int64_t>({p.batch, INT_MAX / layout.image_span, 4096});
+  for (tiling.across = 1; tiling.across <= widest; ++tiling.across) {
+    if (p.batch % tiling.across != 0) continue;
+    tiling.down = p.batch / tiling.across;
+    tiling.rows = (tiling.down - 1) * tiling.period_h.value + walk.height;
+    tiling.column_tiles =
+        ceil_div((tiling.across - 1) * tiling.period_w.value + walk.width, tile_columns);
+    const int64_t blocks = int64_t(plan.channel_groups) * tiling.column_tiles;
+    const Split split = split_into_waves(tiling.rows, blocks, occupancy.resident, setup,
+                                         most_slots(p, tiling.column_tiles));
+    plan.slots = split.slots;
+    plan.blocks = blocks * split.slots;
+    plan.partials = tiling.column_tiles * split.slots;
+    const bool is_frugal = partial_bytes(p) * plan.partials <= kWorkspaceBudget;
+    best.consider(plan, split.cost * step_cost * (is_frugal ? 1 : 2));
+  }
 }
 
-// Tries each arrangement of the batch with each tile width.
-Plan plan_mosaic(const Problem& p, const Layout& layout, const DeviceLimits& limits) {
+Plan plan_mosaic_mma(const Problem& p, const Layout& layout, const DeviceLimits& limits) {
+  using Tile = MosaicMma;
+  const int set_bytes = Tile::set_bytes(p.backward);
+  const int stages = (2 + Tile::kMostStages) * set_bytes <= limits.shared_per_block ? Tile::kMostStages : 1;
+  const Plan block{.kernel = Kernel::mosaic_mma,
+                   .threads = Tile::kThreads,
+                   .stages = stages,
+                   .shared_bytes = (2 + stages) * set_bytes,
+                   .channels = Tile::kChannels,
+                   .mosaic = {.strips = kBandStrips}};
+  Cheapest best;
+  if (block.shared_bytes <= limits.shared_per_block) {
+    consider_mosaics(best, block, p, layout, Tile::kColumns, 128 / Tile::blocks(p.backward), limits);
+  }
+  return best.plan;
+}
+
+// Tries each depth of channels with each number of strips.
+Plan plan_mosaic_fma(const Problem& p, const Layout& layout, const DeviceLimits& limits) {
   const Walk walk(p);
-  const bool mma = mosaic_uses_mma(size_of(p.dtype), walk.filter, walk.stride);
-  const int columns =
-      mma ? kBandColumns : MosaicFma(size_of(p.dtype), walk.filter, walk.stride, p.backward).columns;
-  const int period_h = ceil_div(p.h.input + p.h.pad, walk.stride);
-  const int period_w = ceil_div(p.w.input + p.w.pad, walk.stride);
-  const double setup = walk.lead_in + (mma ? kMosaicMmaSetup : kMosaicFmaSetup);
-
-  Plan best;
-  double lowest = INFINITY;
-  const int widest = std::min<int64_t>(p.batch, INT_MAX / layout.image_span);
-  for (int across = 1; across <= widest; ++across) {
-    if (p.batch % across != 0) continue;
-    for (int strips = mma ? kBandStrips : MosaicFma::kMostStrips; strips >= 4; strips -= 2) {
-      const int down = p.batch / across, rows = (down - 1) * period_h + walk.height;
-      const int tiles = ceil_div((across - 1) * period_w + walk.width, strips * columns);
-      Plan plan{.kernel = mma ? Kernel::mosaic_mma : Kernel::mosaic_fma,
-                .source = walk.source,
-                .target = walk.target,
-                .mosaic = {across, down, period_h, period_w, strips, tiles, rows, layout.aligned}};
-      const int most_resident = size_mosaic_block(plan, p, walk, limits);
-      const int resident = limits.resident_blocks(plan.shared_bytes, most_resident);
-      plan.channel_groups = ceil_div(p.channels, plan.channels);
-      const int64_t blocks = int64_t(plan.channel_groups) * tiles;
-      const Split split = split_into_waves(rows, blocks, resident, setup, most_slots(p, tiles));
-      plan.slots = split.slots;
-      plan.blocks = blocks * split.slots;
-      plan.partials = tiles * split.slots;
-
-      // A step of a wave takes as long as the wave is wide, halos included.
-      double cost = split.cost * resident * (strips * columns + walk.lead_in);
-      if (partial_bytes(p) * plan.partials > kWorkspaceBudget) cost *= 2;
-      if (cost < lowest) best = plan, lowest = cost;
-      if (mma) break;
+  const int bytes = size_of(p.dtype), sector = 32 / bytes;
+  const MosaicFma tile(bytes, walk.filter, walk.stride, p.backward);
+  Cheapest best;
+  for (int channels = sector; channels < p.channels + sector; channels += sector) {
+    if (channels / tile.lanes * tile.kFewestStrips > kMosaicFmaMostThreads) break;
+    for (int strips = tile.kFewestStrips; strips <= 16; ++strips) {
+      const auto pixels = [&](const Placement& at) {
+        return at.scale * (at.scale * strips * tile.columns + at.halo);
+      };
+      Plan block{.kernel = Kernel::mosaic_fma,
+                 .threads = strips * channels / tile.lanes,
+                 .stages = tile.kStages,
+                 .stage_bytes =
+                     (pixels(walk.source) + p.backward * pixels(walk.target)) * channels * bytes,
+                 .channels = channels,
+                 .mosaic = {.strips = strips}};
+      const int parked = p.backward * block.threads * parked_pitch(tile.lanes, walk.filter) * 4;
+      block.shared_bytes =
+          filter_bytes(channels, walk.filter) + std::max(block.stages * block.stage_bytes, parked);
+      if (block.threads > kMosaicFmaMostThreads || block.shared_bytes > limits.shared_per_block) break;
+      consider_mosaics(best, block, p, layout, strips * tile.columns, tile.registers, limits);
     }
   }
-  return best;
+  return best.plan;
 }
 
-// Tries each depth of channels with each height of band. If none fits, the plan has no stages.
+// How many turns shared memory takes to serve one read by a block's first warp.
+int bank_conflicts(const Plan& plan, const Placement& at, int pitch, int element_bytes) {
+  const PlanesTiling& tiling = plan.planes;
+  const bool mma = plan.kernel == Kernel::planes_mma;
+  const int columns = mma ? kBandColumns : kPlanesFmaColumns, members = plan.threads / plan.channels;
+  int turns[32] = {};
+  for (int lane = 0; lane < 32; ++lane) {
+    const int walker = mma ? lane / 4 : lane % members, channel = mma ? 0 : lane / members;
+    const int strip = walker % tiling.strips, image = walker / tiling.strips % tiling.images;
+    const int band = walker / tiling.strips / tiling.images;
+    if (band >= tiling.bands) continue;
+    const int64_t row = int64_t(channel) * at.height + at.scale * band * tiling.rows;
+    const int64_t element = row * at.width + at.scale * strip * columns + mma * 2 * (lane % 4);
+    ++turns[(image * pitch + element * element_bytes) / 4 % 32];
+  }
+  return *std::max_element(turns, turns + 32);
+}
+
+// Tries each depth of channels with each height of band.
 Plan plan_planes(const Problem& p, const Layout& layout, const DeviceLimits& limits) {
   const Walk walk(p);
   const int bytes = size_of(p.dtype);
@@ -202,64 +256,65 @@ Plan plan_planes(const Problem& p, const Layout& layout, const DeviceLimits& lim
                       : strips > kPlanesMmaThreads / 2 ? kPlanesMmaMostThreads
                                                        : kPlanesMmaThreads;
   const int walkers = mma ? threads / 32 * kBandStrips : threads;
-  const int budget = p.backward ? kPlanesBackwardBytes : kPlanesForwardBytes;
+  const int registers = mma ? planes_mma_registers(walk.filter, p.backward)
+                            : planes_fma_registers(walk.filter, p.backward);
 
-  Plan best;
-  double lowest = INFINITY;
+  Cheapest best;
   for (int channels = 1; channels <= (mma ? threads / 32 : 32); channels *= 2) {
     const int most_bands = walkers / channels / strips;
-    if (most_bands == 0) break;
-    for (int rows = 1; rows <= std::min(walk.height, 32); ++rows) {
+    for (int rows = 1; most_bands > 0 && rows <= std::min(walk.height, 32); ++rows) {
       const int bands = std::min(most_bands, ceil_div(walk.height, rows));
       const int row_tiles = ceil_div(walk.height, bands * rows);
       const int images = std::min(most_bands / bands, p.batch);
       if (channels > 1 && row_tiles > 1) continue;  // part planes of two channels are not one run
 
-      // Runs keep their misalignment in shared memory. Their pitch continues the banks of one
-      // image's strips into the next image's.
+      // The pitch continues the banks of one image's strips into the next image's.
       const auto run_bytes = [&](const Placement& at) {
-        const int64_t height = row_tiles == 1 ? int64_t(channels) * at.height
-                                              : at.scale * bands * rows + at.halo;
-        return int(std::min<int64_t>(height * at.width * bytes, 1 << 20));
+        const int height = row_tiles == 1 ? channels * at.height + at.lead_h
+                                          : at.scale * bands * rows + at.halo;
+        return height * at.width * bytes;
       };
       const auto pitch = [&](const Placement& at) {
         const int skew = round_up(strips * columns * at.scale * bytes, 16) % 128;
         return round_up(run_bytes(at) + 16 + 128 - skew, 128) - 128 + skew;
       };
-      const int source_pitch = pitch(walk.source), target_pitch = pitch(walk.target);
       Plan plan{.kernel = mma ? Kernel::planes_mma : Kernel::planes_fma,
                 .threads = threads,
-                .stages = kPlanesStages,
-                .stage_bytes = images * (source_pitch + (p.backward ? target_pitch : 0)),
+                .stages = 1,
                 .channels = channels,
                 .channel_groups = ceil_div(p.channels, channels),
                 .source = walk.source,
                 .target = walk.target,
                 .planes = {images, bands, rows, strips, row_tiles,
-                           ceil_div(p.batch, images) * row_tiles, source_pitch, target_pitch,
- int(std::bit_width(unsigned(threads / images))) - 1, layout.paired}};
-      const int parked = p.backward && !mma ? threads * parked_pitch(1, walk.filter) * 4 : 0;
-      plan.shared_bytes = filter_bytes(channels, walk.filter) +
-                          std::max(plan.stages * plan.stage_bytes + images * target_pitch, parked);
-      if (plan.shared_bytes > limits.shared_per_block) break;
+                           ceil_div(p.batch, images) * row_tiles, pitch(walk.source),
+                           pitch(walk.target), int(std::bit_width(unsigned(threads / images))) - 1,
+                           layout.paired}};
+      const PlanesTiling& tiling = plan.planes;
 
-      const int most_resident = mma ? 65536 / threads / planes_mma_registers(walk.filter, p.backward)
-                                    : planes_fma_blocks(walk.filter, p.backward);
-      const int resident = limits.resident_blocks(plan.shared_bytes, most_resident);
+      // Tensor-core walkers read on below the last plane, and mask what they find.
+      const int overrun = mma ? (rows + 2 * walk.filter) * p.w.input * bytes + 64 : 0;
+      const int staged = images * (tiling.source_pitch + (1 + p.backward) * tiling.target_pitch);
+      const int parked = p.backward && !mma ? threads * parked_pitch(1, walk.filter) * 4 : 0;
+      plan.shared_bytes = filter_bytes(channels, walk.filter) + std::max(staged + overrun, parked);
+      if (plan.shared_bytes > limits.shared_per_block) continue;
+
+      const Occupancy occupancy(plan, registers, limits);
       const int partials_per_slot = mma ? threads / 32 / channels : 1;
-      const Split split = split_into_waves(plan.planes.tiles, plan.channel_groups, resident,
+      const Split split = split_into_waves(tiling.tiles, plan.channel_groups, occupancy.resident,
                                            kPlanesBlockSetup, most_slots(p, partials_per_slot));
       plan.slots = split.slots;
       plan.blocks = int64_t(plan.channel_groups) * split.slots;
       plan.partials = partials_per_slot * split.slots;
 
-      double cost = split.cost * resident * (rows + 0.5 * walk.lead_in + kPlanesTileSetup);
-      cost *= 1 + double(kShortRunBytes) / std::min(run_bytes(walk.source), run_bytes(walk.target));
-      if (plan.shared_bytes > budget) cost *= 2.0 * plan.shared_bytes / budget;
-      if (cost < lowest) best = plan, lowest = cost;
+      const double conflicts = bank_conflicts(plan, walk.source, tiling.source_pitch, bytes) +
+                               bank_conflicts(plan, walk.target, tiling.target_pitch, bytes) - 2;
+      const double steps = (rows + 0.5 * walk.lead_in) * (1 + kBankConflictCost * conflicts / 2);
+      const int piece_bytes = std::min(run_bytes(walk.source), run_bytes(walk.target));
+      best.consider(plan, split.cost * occupancy.cost * (steps + kPlanesTileSetup) *
+                              (1 + kRunPieceCost / piece_bytes));
     }
   }
-  return best;
+  return best.plan;
 }
 
 Plan plan_general(const Problem& p, const DeviceLimits& limits) {
@@ -306,7 +361,11 @@ Plan plan_gpu(const Problem& p, const DeviceLimits& limits) {
                               p.needs_parameter_gradients(), layout.pixels, layout.aligned,
                               layout.paired, layout.image_span, limits.multiprocessors,
                               limits.shared_per_block}),
-      [&] { return (layout.pixels ? plan_mosaic : plan_planes)(p, layout, limits); });
+      [&] {
+        if (!layout.pixels) return plan_planes(p, layout, limits);
+        const bool mma = mosaic_uses_mma(size_of(p.dtype), p.h.filter, p.h.stride);
+        return (mma ? plan_mosaic_mma : plan_mosaic_fma)(p, layout, limits);
+      });
   return plan.stages > 0 ? plan : plan_general(p, limits);
 }
 
@@ -332,7 +391,7 @@ std::string to_json(const Plan& plan) {
   }
   json.add("slots", plan.slots);
   if (plan.kernel != Kernel::cpu) {
-    json.add("blocks", plan.blocks).add("warps", plan.threads / 32).add("stages", plan.stages);
+    json.add("blocks", plan.blocks).add("warps", ceil_div(plan.threads, 32)).add("stages", plan.stages);
     json.add("shared_bytes", plan.shared_bytes);
   }
   return json.add("workspace_bytes", plan.workspace_bytes).str();

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "common/device.h"
+#include "common/divisor.h"
 #include "depthwise/problem.h"
 #include "depthwise/tiles.h"
 
@@ -25,7 +26,7 @@ struct Placement {
 // their padding, so small images still fill wide tiles and a pipeline runs on from image to image.
 struct MosaicTiling {
   int across, down;
-  int period_h, period_w;  // positions from one image to the next
+  Divisor period_h, period_w;  // positions from one image to the next
   int strips, column_tiles;
   int rows;  // positions from top to bottom
   bool aligned;  // pixels can move 16 bytes at a time, not only 4

@@ -2,7 +2,7 @@
 // runs of flat memory, 16 bytes at a time, and walkers mask the padding as they read.
 #pragma once
 
-#include "common/pipeline.cuh"
+#include "common/ptx.cuh"
 #include "depthwise/plan.h"
 
 namespace torch_ext::depthwise {
@@ -36,160 +36,174 @@ struct PlanesTile {
 // What one walker owns in every tile of its block. Strips of one image lie side by side, then
 // images, then bands.
 struct WalkerPlace {
-  int channel, strip, image, band;
+  static constexpr int kIdle = 1 << 29;  // an image past any batch's end
 
-  DEVICE WalkerPlace(const PlanesTiling& tiling, int channel, int index)
-      : channel(channel),
-        strip(index % tiling.strips),
-        image(index / tiling.strips % tiling.images),
-        band(index / tiling.strips / tiling.images) {}
+  int channel, strip, image, first_position;
+
+  DEVICE WalkerPlace(const PlanesTiling& tiling, const PlanesBlock& block, int channel, int index)
+      : channel(channel), strip(index % tiling.strips) {
+    const int band = index / tiling.strips / tiling.images;
+    const bool works = band < tiling.bands && channel < block.channels;
+    image = pinned(works ? index / tiling.strips % tiling.images : kIdle);
+    first_position = pinned(band * tiling.rows);
+  }
 };
 
-// A walker's way down a staged plane.
+// A walker's way down a staged plane. Rows and columns in the padding can be read, and hold
+// whatever lies there.
 template <typename T>
 struct Column {
-  T* at;      // the current row, at the walker's first column
-  int row;    // counted from the first staged row
-  int rows;   // that are staged; none for an idle walker
-  int width;
+  T* at;  // the current row, at the walker's first column
+  int row, width;
+  int height;  // 0 for an idle walker
 
-  DEVICE bool is_inside() const { return unsigned(row) < unsigned(rows); }
+  DEVICE bool is_inside() const { return unsigned(row) < unsigned(height); }
+  DEVICE uint32_t mask() const { return ((row - height) & ~row) >> 31; }  // all ones if inside
   DEVICE void advance() { at += width, ++row; }
 };
 
-// One tensor's part in a block's tiles.
+// One tensor's part in a block's tiles. In shared memory a run starts at the tile's top row, even
+// if that is padding, and keeps the misalignment that it has in global memory.
 template <typename T>
 class Runs {
  public:
   DEVICE Runs(const Problem& p, const View& view, const Plan& plan, const Placement& at, int pitch,
-              const PlanesBlock& block)
-      : p_(p), view_(view), tiling_(plan.planes), at_(at), block_(block), pitch_(pitch) {}
+              const PlanesBlock& block, char* shared)
+      : p_(p),
+        view_(view),
+        tiling_(plan.planes),
+        at_(at),
+        channels_(block.channels),
+        pitch_(pitch),
+        global_(view.at<T>(0, 0) + int64_t(block.first_channel) * (at.height * at.width)),
+        shared_(shared) {}
 
-  DEVICE int bytes() const { return tiling_.images * pitch_; }
+  DEVICE char* end() const { return shared_ + tiling_.images * pitch_; }
 
-  DEVICE void load(const PlanesTile& tile, char* shared) const {
-    const Crew crew(tiling_);
-    const Run run = run_of(tile, crew.image);
-    shared += crew.image * pitch_;
-    for (int byte = crew.first_byte; byte < run.end; byte += crew.step) {
-      if (byte + 16 <= run.end) {
-        copy_async<16>(shared + byte, run.aligned + byte, true);
-      } else {
-        copy_async_prefix(shared + byte, run.aligned + byte, run.end - byte);
-      }
+  DEVICE void load(const PlanesTile& tile) const {
+    const Run run = run_of_crew(tile);
+    int byte = (run.begin & ~15) + 16 * crew_member();
+#pragma unroll 2
+    for (; byte + 16 <= run.end; byte += 16 << tiling_.crew_bits) {
+      copy_async<16>(run.shared + byte, run.global + byte, true);
     }
+    if (byte < run.end) copy_async_prefix(run.shared + byte, run.global + byte, run.end - byte);
   }
 
-  DEVICE void store(const PlanesTile& tile, const char* shared) const {
-    const Crew crew(tiling_);
-    const Run run = run_of(tile, crew.image);
-    shared += crew.image * pitch_;
-    const int whole_begin = min(round_up(run.begin, 16), run.end);
-    const int whole_end = max(run.end / 16 * 16, whole_begin);
-#pragma unroll 4
-    for (int byte = whole_begin + crew.first_byte; byte < whole_end; byte += crew.step) {
-      Pack<float, 4>::load(shared + byte).store(run.aligned + byte);
+  DEVICE void store(const PlanesTile& tile) const {
+    const Run run = run_of_crew(tile);
+    const int whole_begin = min((run.begin + 15) & ~15, run.end);
+    const int whole_end = max(run.end & ~15, whole_begin), crew = 1 << tiling_.crew_bits;
+#pragma unroll 2
+    for (int byte = whole_begin + 16 * crew_member(); byte < whole_end; byte += 16 * crew) {
+      Pack<float, 4>::load(run.shared + byte).store(run.global + byte);
     }
     const int head = whole_begin - run.begin, ragged = head + run.end - whole_end;
-    for (int i = crew.first_byte / 16 * sizeof(T); i < ragged; i += crew.step / 16 * sizeof(T)) {
+#pragma unroll 1
+    for (int i = crew_member() * sizeof(T); i < ragged; i += crew * sizeof(T)) {
       const int byte = i < head ? run.begin + i : whole_end + i - head;
-      Pack<T, 1>::load(shared + byte).store(run.aligned + byte);
+      Pack<T, 1>::load(run.shared + byte).store(run.global + byte);
     }
   }
 
-  // `first_column` may lie in the padding; so may the row where the walk starts.
-  DEVICE Column<T> column(const PlanesTile& tile, char* shared, const WalkerPlace& place,
-                          int first_column) const {
-    const Run run = run_of(tile, place.image);
-    const int row = at_.scale * (tile.first_position + place.band * tiling_.rows) - at_.lead_h -
-                    run.first_row;
-    const bool works = place.band < tiling_.bands && place.channel < block_.channels;
-    T* start = reinterpret_cast<T*>(shared + place.image * pitch_ + run.begin);
-    return {start + (place.channel * at_.height + row) * at_.width + first_column, row,
-            works ? run.rows : 0, at_.width};
+  // Where in shared memory a walker starts, misalignment aside. It is the same in every tile.
+  DEVICE int start_of(const WalkerPlace& place, int first_column) const {
+    const int row = place.channel * at_.height + at_.scale * place.first_position;
+    const int offset = (row * at_.width + first_column) * int(sizeof(T));
+    return pinned(place.image == WalkerPlace::kIdle ? 0 : place.image * pitch_ + offset);
+  }
+
+  DEVICE Column<T> column(const PlanesTile& tile, const WalkerPlace& place, int start) const {
+    const bool works = tile.first_image + place.image < p_.batch;
+    return {reinterpret_cast<T*>(shared_ + start + misalignment(top_of(tile, place.image))),
+            top_row(tile) + at_.scale * place.first_position, at_.width, works ? at_.height : 0};
   }
 
  private:
-  // Bytes [begin, end) from a 16-byte boundary.
+  // Bytes [begin, end) from a 16-byte boundary in both memories.
   struct Run {
-    char* aligned;
-    int begin, end, first_row, rows;
+    char *global, *shared;
+    int begin, end;
   };
 
-  // The threads that move one run.
-  struct Crew {
-    int image, first_byte, step;
+  DEVICE static int misalignment(const T* address) {
+    return reinterpret_cast<uintptr_t>(address) % 16;
+  }
 
-    DEVICE explicit Crew(const PlanesTiling& tiling)
-        : image(threadIdx.x >> tiling.crew_bits),
-          first_byte((threadIdx.x - (image << tiling.crew_bits)) * 16),
-          step(16 << tiling.crew_bits) {}
-  };
+  DEVICE int top_row(const PlanesTile& tile) const {
+    return at_.scale * tile.first_position - at_.lead_h;
+  }
 
-  DEVICE Run run_of(const PlanesTile& tile, int image) const {
-    const int top = at_.scale * tile.first_position - at_.lead_h;
-    const int bottom = top + at_.scale * tiling_.bands * tiling_.rows + at_.halo;
-    const int first_row = max(top, 0), rows = min(bottom, at_.height) - first_row;
-    if (image >= tiling_.images || tile.first_image + image >= p_.batch || rows <= 0) return {};
-    const int64_t plane = at_.height * at_.width;
-    const auto address = reinterpret_cast<uintptr_t>(view_.at<T>(tile.first_image + image, 0) +
-                                                     block_.first_channel * plane +
-                                                     first_row * at_.width);
-    const int begin = address % 16;
-    const int elements = ((block_.channels - 1) * at_.height + rows) * at_.width;
-    return {reinterpret_cast<char*>(address - begin), begin, begin + elements * int(sizeof(T)),
-            first_row, rows};
+  DEVICE T* top_of(const PlanesTile& tile, int image) const {
+    return global_ + (tile.first_image + image) * int64_t(int(view_.n)) + top_row(tile) * at_.width;
+  }
+
+  // A crew is the threads that move one run.
+  DEVICE int crew_member() const { return threadIdx.x & ((1 << tiling_.crew_bits) - 1); }
+
+  DEVICE Run run_of_crew(const PlanesTile& tile) const {
+    const int image = threadIdx.x >> tiling_.crew_bits, top = top_row(tile);
+    const int first = max(-top, 0), row_bytes = at_.width * sizeof(T);
+    const int last = min(at_.scale * tiling_.bands * tiling_.rows + at_.halo, at_.height - top);
+    const bool exists = image < tiling_.images && tile.first_image + image < p_.batch && first < last;
+    T* address = top_of(tile, image);
+    const int skew = misalignment(address);
+    return {reinterpret_cast<char*>(address) - skew, shared_ + image * pitch_,
+            skew + first * row_bytes,
+            exists ? skew + ((channels_ - 1) * at_.height + last) * row_bytes : 0};
   }
 
   const Problem& p_;
   const View& view_;
   const PlanesTiling& tiling_;
   const Placement& at_;
-  const PlanesBlock block_;
-  const int pitch_;
+  const int channels_, pitch_;
+  T* const global_;
+  char* const shared_;
 };
 
-// A block's passage through its tiles. Shared memory holds the filters, the results of one tile
-// and the stages of sources (with the inputs beside them, for the weight gradient).
+// A block's passage through its tiles. Shared memory holds the filters and one tile of the target,
+// the source and, for the weight gradient, the input. A second stage would cost more in resident
+// blocks than it gains.
 template <typename T, bool kBackward>
 class PlanesStream {
  public:
   const PlanesBlock block;
-  const Runs<T> source, input, target;
+  char* const buffers;
+  const Runs<T> target, source, input;
 
   DEVICE PlanesStream(const Problem& p, const Plan& plan)
       : block(p, plan),
-        source(p, kBackward ? p.grad_output : p.input, plan, plan.source, plan.planes.source_pitch,
-               block),
-        input(p, p.input, plan, plan.target, plan.planes.target_pitch, block),
+        buffers(shared_memory() + filter_bytes(plan.channels, p.h.filter)),
         target(p, kBackward ? p.grad_input : p.output, plan, plan.target, plan.planes.target_pitch,
-               block),
+               block, buffers),
+        source(p, kBackward ? p.grad_output : p.input, plan, plan.source, plan.planes.source_pitch,
+               block, target.end()),
+        input(p, p.input, plan, plan.target, plan.planes.target_pitch, block, source.end()),
         p_(p),
         plan_(plan) {}
 
-  DEVICE char* results() const {
-    return shared_memory() + filter_bytes(plan_.channels, p_.h.filter);
-  }
-
-  // Calls `prepare()` while the first tiles are on their way, then `walk(tile, sources, inputs)`
-  // for each tile, and writes out what that leaves in `results()`.
+  // Calls `prepare()` while the first tile is on its way, then `walk(tile)` for each tile.
   template <typename Prepare, typename Walk>
   DEVICE void run(Prepare prepare, Walk walk) const {
-    PlanesTile tile(plan_.planes, block.tiles.begin), ahead = tile;
-    Pipeline ring(results() + target.bytes(), plan_.stage_bytes, plan_.stages, plan_.stages,
-                  block.tiles.size(), [&](char* stage) {
-                    source.load(ahead, stage);
-                    if (kBackward && p_.grad_weight) input.load(ahead, stage + source.bytes());
-                    ahead.advance(plan_.planes);
-                  });
+    const auto load = [&](const PlanesTile& tile) {
+      source.load(tile);
+      if (kBackward && p_.grad_weight) input.load(tile);
+      commit_copies();
+    };
+    PlanesTile next(plan_.planes, block.tiles.begin);
+    load(next);
     prepare();
 #pragma unroll 1
-    for (int i = 0; i < block.tiles.size(); ++i, tile.advance(plan_.planes)) {
-      char* stage = ring.next();
-      walk(tile, stage, stage + source.bytes());
+    for (int left = block.tiles.size(); left > 0; --left) {
+      const PlanesTile tile = next;
+      await_copies<0>();
       __syncthreads();
-      ring.refill();
-      if (!kBackward || p_.grad_input) target.store(tile, results());
+      walk(tile);
+      __syncthreads();
+      next.advance(plan_.planes);
+      if (left > 1) load(next);
+      if (!kBackward || p_.grad_input) target.store(tile);
     }
   }
 

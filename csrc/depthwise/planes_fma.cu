@@ -15,23 +15,26 @@ constexpr int kColumns = kPlanesFmaColumns;
 // kCount adjacent columns of a tensor, with a bit for each that is not padding.
 template <int kCount>
 struct Span {
-  int first;
+  int start;
   uint32_t present;
 
-  DEVICE Span(const Placement& at, int strip) : first(at.scale * kColumns * strip - at.lead_w) {
+  template <typename T>
+  DEVICE Span(const Runs<T>& runs, const Placement& at, const WalkerPlace& place) {
+    const int first = at.scale * kColumns * place.strip - at.lead_w;
+    start = runs.start_of(place, first);
     const int begin = max(-first, 0), end = min(max(at.width - first, begin), kCount);
-    present = (1u << end) - (1u << begin);
+    present = pinned((1u << end) - (1u << begin));
   }
 
   template <typename T>
   DEVICE void read(const Column<T>& column, float (&values)[kCount]) const {
-    const uint32_t mask = column.is_inside() ? present : 0;
+    const uint32_t mask = column.mask() & present;
     UNROLL for (int i = 0; i < kCount; ++i) values[i] = widen(mask >> i & 1 ? column.at[i] : T{});
   }
 
   template <typename T>
   DEVICE void write(const Column<T>& column, const float (&values)[kCount]) const {
-    const uint32_t mask = column.is_inside() ? present : 0;
+    const uint32_t mask = column.mask() & present;
     UNROLL for (int i = 0; i < kCount; ++i) {
       const T value = narrow<T>(values[i]);
       if (mask >> i & 1) column.at[i] = value;
@@ -39,19 +42,19 @@ struct Span {
   }
 };
 
-DEVICE WalkerPlace place_of_thread(const Plan& plan) {
+DEVICE WalkerPlace place_of_thread(const Plan& plan, const PlanesBlock& block) {
   const int members = kPlanesFmaThreads / plan.channels;
-  return WalkerPlace(plan.planes, threadIdx.x / members, threadIdx.x % members);
+  return WalkerPlace(plan.planes, block, threadIdx.x / members, threadIdx.x % members);
 }
 
 template <typename T, int K, int S>
-__global__ void __launch_bounds__(kPlanesFmaThreads, planes_fma_blocks(K, false))
+__global__ void __maxnreg__(planes_fma_registers(K, false))
     planes_fma_forward(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
   using Walker = ForwardWalker<K, S, kColumns, 1>;
   const PlanesStream<T, false> stream(p, plan);
-  const WalkerPlace place = place_of_thread(plan);
-  const Span<Walker::kSpan> inputs(plan.source, place.strip);
-  const Span<kColumns> outputs(plan.target, place.strip);
+  const WalkerPlace place = place_of_thread(plan, stream.block);
+  const Span<Walker::kSpan> inputs(stream.source, plan.source, place);
+  const Span<kColumns> outputs(stream.target, plan.target, place);
   const unsigned rows = plan.planes.rows;
   Walker walker;
 
@@ -60,9 +63,9 @@ __global__ void __launch_bounds__(kPlanesFmaThreads, planes_fma_blocks(K, false)
         stage_filters<T, K>(p, stream.block.first_channel, plan.channels, shared_memory()) +
         place.channel * (K * K + 1));
   };
-  stream.run(prepare, [&](const PlanesTile& tile, char* sources, char*) {
-    Column<T> input = stream.source.column(tile, sources, place, inputs.first);
-    Column<T> output = stream.target.column(tile, stream.results(), place, outputs.first);
+  stream.run(prepare, [&](const PlanesTile& tile) {
+    Column<T> input = stream.source.column(tile, place, inputs.start);
+    Column<T> output = stream.target.column(tile, place, outputs.start);
 #pragma unroll 1
     for (int step = 0; step < rows + Walker::kDepth - 1; ++step) {
       UNROLL for (int j = 0; j < S; ++j, input.advance()) {
@@ -79,13 +82,13 @@ __global__ void __launch_bounds__(kPlanesFmaThreads, planes_fma_blocks(K, false)
 }
 
 template <typename T, int K, int S>
-__global__ void __launch_bounds__(kPlanesFmaThreads, planes_fma_blocks(K, true))
+__global__ void __maxnreg__(planes_fma_registers(K, true))
     planes_fma_backward(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
   using Walker = BackwardWalker<K, S, kColumns, 1>;
   const PlanesStream<T, true> stream(p, plan);
-  const WalkerPlace place = place_of_thread(plan);
-  const Span<Walker::kSpan> window(plan.source, place.strip);
-  const Span<Walker::kInputs> own(plan.target, place.strip);
+  const WalkerPlace place = place_of_thread(plan, stream.block);
+  const Span<Walker::kSpan> window(stream.source, plan.source, place);
+  const Span<Walker::kInputs> own(stream.target, plan.target, place);
   Walker walker;
 
   const auto prepare = [&] {
@@ -93,10 +96,10 @@ __global__ void __launch_bounds__(kPlanesFmaThreads, planes_fma_blocks(K, true))
         stage_filters<T, K>(p, stream.block.first_channel, plan.channels, shared_memory()) +
         place.channel * (K * K + 1));
   };
-  stream.run(prepare, [&](const PlanesTile& tile, char* sources, char* inputs) {
-    Column<T> grad_output = stream.source.column(tile, sources, place, window.first);
-    Column<T> input = stream.input.column(tile, inputs, place, own.first);
-    Column<T> grad_input = stream.target.column(tile, stream.results(), place, own.first);
+  stream.run(prepare, [&](const PlanesTile& tile) {
+    Column<T> grad_output = stream.source.column(tile, place, window.start);
+    Column<T> input = stream.input.column(tile, place, own.start);
+    Column<T> grad_input = stream.target.column(tile, place, own.start);
 #pragma unroll 1
     for (int step = 1 - Walker::kDepth; step < plan.planes.rows; ++step) {
       window.read(grad_output, walker.advance());
@@ -121,7 +124,7 @@ __global__ void __launch_bounds__(kPlanesFmaThreads, planes_fma_blocks(K, true))
   admit_next_kernel();
   const int members = kPlanesFmaThreads / plan.channels;
   walker.write_partial(p, stream.block.slot, stream.block.first_channel, plan.channels, members,
-                       stream.results(),
+                       stream.buffers,
                        [&](int channel, int member) { return channel * members + member; });
 }
 

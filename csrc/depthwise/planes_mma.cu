@@ -14,23 +14,25 @@ namespace {
 // neither are padding.
 template <typename T, bool kPaired>
 struct Pair {
-  bool low, high;
+  uint32_t mask;  // the bits that are not padding
 
   DEVICE void place(int column, int width) {
-    low = unsigned(column) < unsigned(width), high = unsigned(column + 1) < unsigned(width);
+    const auto is_inside = [&](int at) { return unsigned(at) < unsigned(width); };
+    mask = pinned((is_inside(column) ? 0xffff : 0) | (is_inside(column + 1) ? 0xffff0000 : 0));
   }
 
-  DEVICE uint32_t read(const T* at, bool row_is_inside) const {
-    if constexpr (kPaired) return row_is_inside && low ? *reinterpret_cast<const uint32_t*>(at) : 0;
-    return (row_is_inside && low ? at[0].bits : 0u) | (row_is_inside && high ? at[1].bits : 0u) << 16;
+  DEVICE uint32_t read(const T* at, uint32_t row_mask) const {
+    const uint32_t word =
+        kPaired ? *reinterpret_cast<const uint32_t*>(at) : at[0].bits | uint32_t(at[1].bits) << 16;
+    return word & mask & row_mask;
   }
 
   DEVICE void write(T* at, bool row_is_inside, uint32_t word) const {
     if constexpr (kPaired) {
-      if (row_is_inside && low) *reinterpret_cast<uint32_t*>(at) = word;
+      if (row_is_inside && mask) *reinterpret_cast<uint32_t*>(at) = word;
     } else {
-      if (row_is_inside && low) at[0].bits = word;
-      if (row_is_inside && high) at[1].bits = word >> 16;
+      if (row_is_inside && mask) at[0].bits = word;
+      if (row_is_inside && mask >> 16) at[1].bits = word >> 16;
     }
   }
 };
@@ -55,25 +57,30 @@ template <typename T, int K, bool kBackward, bool kPaired>
 __global__ void __maxnreg__(planes_mma_registers(K, kBackward))
     planes_mma(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
   const PlanesStream<T, kBackward> stream(p, plan);
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  const int lane = threadIdx.x % kWarp, warp = warp_index();
   const int crew = blockDim.x / kWarp / plan.channels;  // warps on one channel
   const int channel = warp / crew, walker = warp % crew * kBandStrips + lane / 4;
-  const int rows = plan.planes.rows;
+  const int rows = plan.planes.rows, input_rows = p.grad_weight ? rows : 0;
   const bool convolves = !kBackward || p.grad_input;
   const bool correlates = kBackward && p.needs_parameter_gradients();
 
   // Windows start on an even column. Each lane serves two walkers.
   const int shift = plan.source.lead_w % 2, window_lead = plan.source.lead_w + shift;
-  const WalkerPlace places[2] = {{plan.planes, channel, walker}, {plan.planes, channel, walker + 8}};
+  const WalkerPlace places[2] = {{plan.planes, stream.block, channel, walker}, {plan.planes, stream.block, channel, walker + 8}};
   const auto own_column = [&](int i) { return places[i].strip * kBandColumns + 2 * (lane % 4); };
   Pair<T, kPaired> window[4], own[2];
   UNROLL for (int i = 0; i < 4; ++i) {
     window[i].place(own_column(i % 2) - window_lead + i / 2 * 8, plan.source.width);
-    if (i < 2) own[i].place(own_column(i), plan.target.width);
+  }
+  int window_starts[2], own_starts[2];
+  UNROLL for (int i = 0; i < 2; ++i) {
+    own[i].place(own_column(i), plan.target.width);
+    window_starts[i] = stream.source.start_of(places[i], own_column(i) - window_lead);
+    own_starts[i] = stream.target.start_of(places[i], own_column(i));
   }
 
   BandConvolution<T, K> convolution;
-  BandCorrelation<T, K> correlation;
+  BandCorrelation<T, K> correlation(kBandStrips);
   FiniteWatch watch;
   const auto prepare = [&] {
     const float* filters =
@@ -81,23 +88,23 @@ __global__ void __maxnreg__(planes_mma_registers(K, kBackward))
     convolution.load_filter(filters + channel * (K * K + 1), kBackward, shift);
   };
 
-  stream.run(prepare, [&](const PlanesTile& tile, char* sources, char* inputs) {
+  stream.run(prepare, [&](const PlanesTile& tile) {
     Column<T> source[2], input[2], target[2];
     UNROLL for (int i = 0; i < 2; ++i) {
-      source[i] = stream.source.column(tile, sources, places[i], own_column(i) - window_lead);
-      input[i] = stream.input.column(tile, inputs, places[i], own_column(i));
-      target[i] = stream.target.column(tile, stream.results(), places[i], own_column(i));
+      source[i] = stream.source.column(tile, places[i], window_starts[i]);
+      input[i] = stream.input.column(tile, places[i], own_starts[i]);
+      target[i] = stream.target.column(tile, places[i], own_starts[i]);
     }
 
     // Operands are read a step ahead, to hide the latency of shared memory.
     uint32_t next_source[4], next_input[2];
     const auto read_step = [&](int step) {
       UNROLL for (int i = 0; i < 2; ++i) {
-        next_source[i] = window[i].read(source[i].at, source[i].is_inside());
-        next_source[i + 2] = window[i + 2].read(source[i].at + 8, source[i].is_inside());
+        next_source[i] = window[i].read(source[i].at, source[i].mask());
+        next_source[i + 2] = window[i + 2].read(source[i].at + 8, source[i].mask());
         source[i].advance();
         if (!kBackward) continue;
-        next_input[i] = own[i].read(input[i].at, input[i].is_inside() && step < rows && p.grad_weight);
+        next_input[i] = own[i].read(input[i].at, input[i].mask() & (step - input_rows) >> 31);
         input[i].advance();
       }
     };

@@ -31,48 +31,37 @@ constexpr bool mosaic_uses_mma(int element_bytes, int filter, int stride) {
 }
 
 struct MosaicFma {
-  static constexpr int kStripThreads = 16, kMostStrips = 8, kStages = 4;
+  static constexpr int kFewestStrips = 2, kStages = 4;
 
   int lanes;    // adjacent channels in a thread
-  int columns;  // of the coarse grid in a thread
-  int blocks;   // on a multiprocessor
+  int columns;  // positions in a strip
+  int registers;
 
   HOST_DEVICE constexpr MosaicFma(int element_bytes, int filter, int stride, bool backward)
       : lanes(element_bytes == 2 && filter <= 5 ? 2 : 1),
         columns(8 / stride),
-        blocks(!backward ? 4 : filter == 3 ? 3 : 2) {}
-
-  HOST_DEVICE constexpr int channels() const { return kStripThreads * lanes; }
+        registers(backward ? (filter == 3 ? 168 : 255) : filter == 7 && stride == 1 ? 168 : 128) {}
 };
 
 struct MosaicMma {
-  static constexpr int kChannels = 16, kRows = 4;  // of a stage
-  static constexpr int kColumns = kBandStrips * kBandColumns, kSourceColumns = kColumns + 8;
-  static constexpr int kPixelBytes = 2 * kChannels;
-  static constexpr int kSourceBytes = kRows * kSourceColumns * kPixelBytes;
-  static constexpr int kInputBytes = kRows * kColumns * kPixelBytes;
+  static constexpr int kChannels = 16, kThreads = 32 * kChannels, kRows = 4, kMostStages = 2;
+  static constexpr int kSourceColumns = kBandStrips * kBandColumns;
+  static constexpr int kColumns = kSourceColumns - kBandColumns;
+  static constexpr int kTensorBytes = kChannels * kRows * kSourceColumns * 2;
 
-  // Bytes between channels in the planar buffers, padded to keep clear of bank conflicts.
-  static constexpr int kSourcePitch = 2 * kRows * kSourceColumns + 16;
-  static constexpr int kInputPitch = 2 * kRows * kColumns + 16;
-  static constexpr int kResultPitch = 2 * kRows * kColumns + 32, kResultSkew = 64;
-
-  HOST_DEVICE static constexpr int warps(bool backward) { return backward ? 16 : 8; }
-  HOST_DEVICE static constexpr int blocks(bool backward) { return backward ? 1 : 2; }
-  HOST_DEVICE static constexpr int planar_bytes(bool backward) {
-    return kChannels * (kSourcePitch + kResultPitch + (backward ? kInputPitch : 0)) + 128;
-  }
+  HOST_DEVICE static constexpr int blocks(bool backward) { return backward ? 1 : 1; }
+  HOST_DEVICE static constexpr int set_bytes(bool backward) { return (1 + backward) * kTensorBytes; }
 };
 
 constexpr int kPlanesFmaThreads = 128, kPlanesMmaMostThreads = 256;
 constexpr int kPlanesFmaColumns = 7;  // odd, so that neighbouring threads fall in different banks
 
 HOST_DEVICE constexpr int planes_mma_registers(int filter, bool backward) {
-  return backward && filter > 3 ? 168 : 128;
+  return backward ? (filter == 3 ? 128 : 168) : filter == 3 ? 96 : 128;
 }
 
-HOST_DEVICE constexpr int planes_fma_blocks(int filter, bool backward) {
-  return !backward ? (filter == 7 ? 3 : 4) : filter == 3 ? 4 : filter == 5 ? 3 : 2;
+HOST_DEVICE constexpr int planes_fma_registers(int filter, bool backward) {
+  return filter == 3 ? 96 : filter == 5 ? (backward ? 168 : 128) : backward ? 255 : 168;
 }
 
 }  // namespace torch_ext::depthwise

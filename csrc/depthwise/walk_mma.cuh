@@ -59,6 +59,13 @@ class FiniteWatch {
 template <typename T, int K>
 class BandCorrelation {
  public:
+  // Only the first `strips` strips count for the bias gradient.
+  DEVICE explicit BandCorrelation(int strips) {
+    const int strip = 8 + 2 * (threadIdx.x % 4);
+    ones_[0] = pinned(narrow_pair<T>(strip - 8 < strips, strip - 7 < strips));
+    ones_[1] = pinned(narrow_pair<T>(strip < strips, strip + 1 < strips));
+  }
+
   // Both operands are transposed: lane 4 * g + t holds column g of strips 2t and 2t + 1.
   // `counts_for_bias` is true for the rows of the output gradient that belong to this walk.
   DEVICE void step(const uint32_t (&grad_output)[4], uint32_t input_low, uint32_t input_high,
@@ -71,8 +78,7 @@ class BandCorrelation {
       mma<T>(products_[age], grad_output, inputs_[age], products_[age]);
     }
     if (counts_for_bias) {
-      const uint32_t ones = narrow_pair<T>(1, 1);
-      mma<T>(column_sums_, grad_output, {ones, ones}, column_sums_);
+      mma<T>(column_sums_, grad_output, ones_, column_sums_);
     }
   }
 
@@ -97,7 +103,7 @@ class BandCorrelation {
   }
 
  private:
-  uint32_t inputs_[K][2] = {};
+  uint32_t inputs_[K][2] = {}, ones_[2];
   float products_[K][4] = {}, column_sums_[4] = {};
 };
 

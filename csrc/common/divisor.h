@@ -1,0 +1,29 @@
+// Division by a number that the host knows, as a multiplication and a shift.
+#pragma once
+
+#include <bit>
+
+#include "common/base.h"
+
+namespace torch_ext {
+
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(int divisor) : value(divisor), shift_(std::bit_width(unsigned(divisor - 1))) {
+    multiplier_ = (((uint64_t{1} << shift_) - divisor) << 32) / divisor + 1;
+  }
+
+  // Exact for 0 <= dividend < 2^31.
+  HOST_DEVICE int quotient(int dividend) const {
+    const uint32_t high = uint64_t(uint32_t(dividend)) * multiplier_ >> 32;
+    return (high + dividend) >> shift_;
+  }
+
+  int value = 1;
+
+ private:
+  uint32_t shift_ = 0, multiplier_ = 1;
+};
+
+}  // namespace torch_ext
