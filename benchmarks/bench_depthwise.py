@@ -38,7 +38,11 @@ NEIGHBOURS: list[Layer] = [
     ((64, 128, 56, 56), 7, 2),
     ((1, 384, 14, 14), 7, 1),
 ]
-UNTUNED: list[Layer] = [((64, 57, 28, 28), 3, 1), ((64, 128, 28, 28), 4, 1), ((32, 320, 14, 14), 13, 1)]
+UNTUNED: list[Layer] = [
+    ((64, 57, 28, 28), 3, 1),
+    ((64, 128, 28, 28), 4, 1),
+    ((32, 320, 14, 14), 13, 1),
+]
 
 
 def make_row(group: str, layer: Layer, dtype: torch.dtype, layout: str, device: str) -> harness.Row:

@@ -39,7 +39,9 @@ def describe(shape: Sequence[int], dtype: torch.dtype, layout: str) -> str:
     return f"{'x'.join(map(str, shape))} {short} channels-{layout}"
 
 
-def forward_and_backward(op: Operator, arguments: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
+def forward_and_backward(
+    op: Operator, arguments: Sequence[Tensor], gradient: Tensor
+) -> list[Tensor]:
     output = op(*arguments)
     leaves = [tensor for tensor in arguments if tensor.requires_grad]
     return [output.detach(), *torch.autograd.grad(output, leaves, gradient)]
@@ -51,7 +53,9 @@ def _verify(row: Row, arguments: Sequence[Tensor], gradient: Tensor) -> None:
     widened = [t.detach().to(wide).contiguous().requires_grad_(t.requires_grad) for t in arguments]
     expected = forward_and_backward(row.stock, widened, gradient.to(wide).contiguous())
     tolerance = max(2 * torch.finfo(gradient.dtype).eps, 1e-3)
-    for found, exact in zip(forward_and_backward(row.ours, arguments, gradient), expected, strict=True):
+    for found, exact in zip(
+        forward_and_backward(row.ours, arguments, gradient), expected, strict=True
+    ):
         wrong = int((~((found - exact).abs() <= tolerance * exact.abs().max())).sum())
         # A value within rounding of an activation's kink may take either slope.
         if wrong > exact.numel() // 1_000_000:
@@ -89,7 +93,9 @@ def measure(rows: Iterable[Row], arguments: argparse.Namespace) -> list[Record]:
     ]
 
 
-def measure_host(name: str, ours: torch.nn.Module, stock: torch.nn.Module, x: Tensor) -> list[Record]:
+def measure_host(
+    name: str, ours: torch.nn.Module, stock: torch.nn.Module, x: Tensor
+) -> list[Record]:
     """Wall time of eager calls on an input so small that only the host's work counts."""
     gradient = torch.randn_like(stock(x))
 

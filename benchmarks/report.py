@@ -89,7 +89,9 @@ def publish(name: str, arguments: argparse.Namespace, tables: dict[str, list[Rec
         + " --no-compile" * arguments.no_compile
         + f" --only '{arguments.only}'" * bool(arguments.only),
     }
-    text = "# {}\n\n{hardware}; torch {torch}; commit {commit}.\n\n`{command}`\n".format(name, **setting)
+    text = "# {}\n\n{hardware}; torch {torch}; commit {commit}.\n\n`{command}`\n".format(
+        name, **setting
+    )
     text += "".join(f"\n## {title}\n\n{_table(rows)}" for title, rows in tables.items() if rows)
     print(text)
     if arguments.output:

@@ -7,6 +7,9 @@ import torch
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 
+# Multiprocessors, shared bytes a block and compute capability.
+H100, RTX_4090 = (132, 232448, 90), (128, 101376, 89)
+
 # Where an activation's derivative jumps, and so where one rounding may flip a gradient.
 KINKS = {"relu": [0], "leaky_relu": [0], "relu6": [0, 6], "hardswish": [-3, 3]}
 
@@ -54,7 +57,8 @@ def arrange(case, name, tensor, layout):
 
 
 def noise(*shape, seed):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=torch.float64)
 
 
 @contextlib.contextmanager
@@ -73,14 +77,15 @@ def assert_close(ours, exact, stock=None, name="result"):
     Stock's error counts within limits: by luck it can be none, and in places it is plain wrong.
     """
     eps = torch.finfo(ours.dtype).eps
-    ours, exact = ours.detach().cpu().double(), exact.detach().cpu().double()
+    ours, exact = ours.detach().to(exact.device, torch.float64), exact.detach().double()
     finite = exact[exact.isfinite()].abs()
     scale = max(finite.max().item(), 1.0) if finite.numel() else 1.0
-    least = 16 * min(eps, torch.finfo(torch.float32).eps) * scale
+    # Sums round in fp32. In float64 stock is the reference, so its own error cannot be seen.
+    least = (512 * eps if eps < 1e-10 else 16 * torch.finfo(torch.float32).eps) * scale
     most = max(2 * eps * scale, 64 * least)
     error = most
     if stock is not None and exact.numel():
-        error = (stock.detach().cpu().double() - exact).nan_to_num(0, 0, 0).abs().max().item()
+        error = (stock.detach().to(exact) - exact).nan_to_num(0, 0, 0).abs().max().item()
     torch.testing.assert_close(
         ours,
         exact,
@@ -112,13 +117,14 @@ def copies(arguments, device, dtype=None):
     }
 
 
-def upstream_gradient(case, arguments):
+def upstream_gradient(case, arguments, device="cpu"):
     """Random, but zero near the activation's kinks."""
     keywords = dict(case.keywords())
     kinks = KINKS.get(keywords.pop("activation", None), [])
     with torch.no_grad():
-        values = case.stock(**copies(arguments, "cpu", torch.float64), **keywords)
-    gradient = noise(*values.shape, seed=99)
+        values = case.stock(**copies(arguments, device, torch.float64), **keywords)
+    with torch.device(device):
+        gradient = noise(*values.shape, seed=99)
     for kink in kinks:
         gradient[(values - kink).abs() < 0.05] = 0
     return gradient
@@ -139,8 +145,22 @@ def check(case, device, dtype, layout=None, function=None, arguments=None):
         assert ours[name].dtype == stock[name].dtype, name
         assert_close(ours[name], exact[name], stock[name], name)
     for name in before.keys() - case.buffers:
-        torch.testing.assert_close(arguments[name].cpu(), before[name], rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(
+            arguments[name].cpu(), before[name], rtol=0, atol=0, equal_nan=True
+        )
     return ours
+
+
+def check_on_gpu(case, dtype, layout):
+    """For tensors so large that the reference and the comparison had better run on the GPU too."""
+    with torch.device("cuda"):
+        arguments = case.arguments("cuda", dtype, layout)
+    gradient = layout(upstream_gradient(case, arguments, "cuda").to(dtype))
+    exact = results(case, case.stock, copies(arguments, "cuda", torch.float64), gradient.double())
+    with poisoned_allocations():
+        found = results(case, case.ours, arguments, gradient)
+    for name in exact:
+        assert_close(found[name], exact[name], name=name)
 
 
 def message_of(call):

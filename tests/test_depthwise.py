@@ -12,8 +12,11 @@ from hypothesis import strategies as st
 from tests.cases.depthwise import TUNED, TYPICAL, Depthwise, DepthwiseByDefinition, conv
 from tests.checks import (
     DTYPES,
+    H100,
+    RTX_4090,
     assert_close,
     check,
+    check_on_gpu,
     copies,
     message_of,
     results,
@@ -24,9 +27,6 @@ from tests.layouts import DENSE, LAYOUTS, channels_last
 from torch_ext.functional import depthwise_conv2d
 from torch_ext.nn import DepthwiseConv2d
 from torch_ext.ops import depthwise
-
-H100 = (132, 232448, 90)
-RTX_4090 = (128, 101376, 89)
 
 
 @st.composite
@@ -62,7 +62,9 @@ def test_random_shapes(cases, layout, device, data):
 @pytest.mark.parametrize("shape", [(70000, 2, 3, 3), (2, 70000, 3, 3), (1, 2, 70000, 3)], ids=str)
 def test_one_long_axis(shape, layout, device):
     for k, dtype in [(3, torch.float32), (3, torch.bfloat16), (2, torch.float32)]:
-        check(DepthwiseByDefinition(shape, {"k": k, "padding": k // 2}), device, dtype, DENSE[layout])
+        check(
+            DepthwiseByDefinition(shape, {"k": k, "padding": k // 2}), device, dtype, DENSE[layout]
+        )
 
 
 @pytest.mark.cuda
@@ -71,13 +73,7 @@ def test_one_long_axis(shape, layout, device):
 def test_blocks_that_walk_many_images(k, stride, layout):
     for dtype in (torch.float16, torch.float32):
         for shape in [(96, 136, 14, 14), (12, 72, 57, 56)]:
-            case = conv(shape, k, stride=stride, padding=k // 2)
-            arguments = case.arguments("cuda", dtype, DENSE[layout])
-            exact = copies(arguments, "cuda", torch.float64)
-            gradient = torch.randn_like(case.ours(**arguments, **case.keywords()))
-            expected = results(case, case.stock, exact, gradient.double())
-            for name, found in results(case, case.ours, arguments, gradient).items():
-                assert_close(found, expected[name], name=name)
+            check_on_gpu(conv(shape, k, stride=stride, padding=k // 2), dtype, DENSE[layout])
 
 
 @pytest.mark.cuda
@@ -119,7 +115,11 @@ def test_non_finite_values_stay_in_their_windows(case, layout, device):
     arguments = case.arguments(device, torch.bfloat16, DENSE[layout])
     gradient = upstream_gradient(case, arguments).bfloat16()
     for tensor in (arguments["input"].data, gradient):
-        tensor[0, 1, -1, -1], tensor[1, 4, 0, 0], tensor[2, 4, 3, 2] = torch.inf, torch.nan, -torch.inf
+        tensor[0, 1, -1, -1], tensor[1, 4, 0, 0], tensor[2, 4, 3, 2] = (
+            torch.inf,
+            torch.nan,
+            -torch.inf,
+        )
     exact = results(case, case.stock, copies(arguments, "cpu", torch.float64), gradient.double())
     found = results(case, case.ours, arguments, DENSE[layout](gradient.to(device)))
     for name in ("output", "grad_input", "grad_bias"):
@@ -228,7 +228,9 @@ def test_error_messages():
         lambda: DepthwiseConv2d(8, 3)(x),
         lambda: DepthwiseConv2d(4, 3, multiplier=0),
     ]
-    assert_expected_inline("\n".join(map(message_of, calls)), """\
+    assert_expected_inline(
+        "\n".join(map(message_of, calls)),
+        """\
 TypeError: torch_ext.depthwise_conv2d: expected input to be a tensor, got list
 RuntimeError: torch_ext.depthwise_conv2d: expected input of shape [N, C, H, W] or [C, H, W], got [5, 5]
 RuntimeError: torch_ext.depthwise_conv2d: expected input with 1 to 2^30 - 1 channels and under 2^30 images, got [2, 0, 5, 5]
@@ -255,7 +257,8 @@ RuntimeError: torch_ext.depthwise_conv2d: expected out not to overlap itself, go
 RuntimeError: torch_ext.depthwise_conv2d: expected out to have memory of its own, got memory that overlaps input
 RuntimeError: torch_ext.depthwise_conv2d: expected no argument to require a gradient when out is given, got one that does; drop out, or call under torch.no_grad()
 RuntimeError: torch_ext.nn.DepthwiseConv2d: expected input with 8 channels, got shape [2, 4, 5, 5]
-ValueError: torch_ext.nn.DepthwiseConv2d: expected multiplier of 1 or more, got 0""")
+ValueError: torch_ext.nn.DepthwiseConv2d: expected multiplier of 1 or more, got 0""",
+    )
     assert not out.any() and (x == 1).all()
 
 
@@ -280,7 +283,9 @@ def test_plans():
         for backward in (False, True)
         for plan in [plan_of(shape, k, stride, torch.bfloat16, memory_format, backward, H100)]
     ]
-    assert_expected_inline("\n".join(lines), """\
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
 kernel=mosaic_fma channels=32 across=256 strips=6 slots=2 blocks=640 warps=3 stages=4 shared_bytes=26368 workspace_bytes=0
 kernel=mosaic_fma channels=32 across=2 strips=8 slots=198 blocks=396 warps=4 stages=4 shared_bytes=42496 workspace_bytes=459360
 kernel=planes_fma channels=16 images=1 bands=4 rows=4 slots=132 blocks=528 warps=4 stages=2 shared_bytes=57248 workspace_bytes=0
@@ -288,19 +293,24 @@ kernel=planes_fma channels=2 images=5 bands=4 rows=4 slots=18 blocks=522 warps=4
 kernel=mosaic_mma channels=16 across=64 strips=16 slots=1 blocks=216 warps=8 stages=3 shared_bytes=90112 workspace_bytes=0
 kernel=mosaic_mma channels=16 across=32 strips=16 slots=1 blocks=120 warps=16 stages=3 shared_bytes=155904 workspace_bytes=384000
 kernel=planes_mma channels=4 images=4 bands=2 rows=7 slots=11 blocks=1056 warps=4 stages=2 shared_bytes=21248 workspace_bytes=0
-kernel=planes_mma channels=4 images=8 bands=1 rows=14 slots=4 blocks=384 warps=4 stages=2 shared_bytes=68736 workspace_bytes=307200""")
+kernel=planes_mma channels=4 images=8 bands=1 rows=14 slots=4 blocks=384 warps=4 stages=2 shared_bytes=68736 workspace_bytes=307200""",
+    )
 
 
 @pytest.mark.parametrize("limits", [H100, RTX_4090], ids=["H100", "RTX_4090"])
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=short)
 @given(
-    shape=st.tuples(st.integers(1, 64), st.integers(1, 64).map(lambda c: 2 * c), st.integers(2, 224)),
+    shape=st.tuples(
+        st.integers(1, 64), st.integers(1, 64).map(lambda c: 2 * c), st.integers(2, 224)
+    ),
     k=st.sampled_from([3, 5, 7]),
     stride=st.integers(1, 2),
     memory_format=st.sampled_from([torch.channels_last, torch.contiguous_format]),
     backward=st.booleans(),
 )
-def test_common_layers_get_a_tuned_plan_that_fits(limits, dtype, shape, k, stride, memory_format, backward):
+def test_common_layers_get_a_tuned_plan_that_fits(
+    limits, dtype, shape, k, stride, memory_format, backward
+):
     plan = plan_of((*shape, shape[-1]), k, stride, dtype, memory_format, backward, limits)
     assert plan["kernel"] != "general"
     assert plan["shared_bytes"] <= limits[1]
@@ -322,7 +332,10 @@ def test_module_matches_conv2d(k, padding, padding_mode, device):
 
 def test_module_repr():
     layer = DepthwiseConv2d(4, 3, padding=1, activation="leaky_relu", negative_slope=0.2)
-    assert_expected_inline(repr(layer), """DepthwiseConv2d(4, 4, kernel_size=(3, 3), stride=(1, 1), padding=(1, 1), groups=4, activation='leaky_relu', negative_slope=0.2)""")
+    assert_expected_inline(
+        repr(layer),
+        """DepthwiseConv2d(4, 4, kernel_size=(3, 3), stride=(1, 1), padding=(1, 1), groups=4, activation='leaky_relu', negative_slope=0.2)""",
+    )
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])

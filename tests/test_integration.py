@@ -77,7 +77,7 @@ def test_func_transforms(case, device):
         call, (input, *others) = as_function_of_leaves(case, case.arguments(device), function)
         gradient = torch.func.grad(lambda x, f=call, rest=others: f(x, *rest).square().sum())
         found.append([gradient(input)])
-        if not case.buffers:
+        if not case.options.get("training"):
             found[-1].append(torch.func.vmap(gradient)(torch.stack([input, input + 1])))
     torch.testing.assert_close(*found)
 
@@ -104,7 +104,9 @@ def test_autocast(case, dtype, lowered_input, device):
     # Values that the lower dtype holds exactly, so that float64 is a fair reference.
     arguments = copies(case.arguments(device, dtype), device, torch.float32)
     if lowered_input:
-        arguments.update(copies({n: t for n, t in arguments.items() if n in case.images}, device, dtype))
+        arguments.update(
+            copies({n: t for n, t in arguments.items() if n in case.images}, device, dtype)
+        )
     gradient = upstream_gradient(case, arguments).to(dtype)
     exact = results(case, case.stock, copies(arguments, "cpu", torch.float64), gradient.double())
 

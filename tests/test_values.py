@@ -100,7 +100,11 @@ def test_repeats_bit_for_bit(case, layout, device):
 def test_results_do_not_depend_on_the_thread_count(case):
     case = resized(case, (512, *case.shape[1:]))
     arguments = case.arguments("cpu", torch.float32, channels_last)
-    gradient, threads, runs = upstream_gradient(case, arguments).float(), torch.get_num_threads(), []
+    gradient, threads, runs = (
+        upstream_gradient(case, arguments).float(),
+        torch.get_num_threads(),
+        [],
+    )
     try:
         for count in (1, 3):
             torch.set_num_threads(count)

@@ -25,8 +25,9 @@ struct Grid {
 };
 
 template <auto kKernel, typename... Arguments>
-void launch(const Device& device, const Grid& grid, const Arguments&... arguments) {
-  if (grid.blocks == 0) return;
+cudaError_t launch_with(cudaLaunchAttribute* attribute, const Device& device, const Grid& grid,
+                        const Arguments&... arguments) {
+  if (grid.blocks == 0) return cudaSuccess;
   if (grid.blocks > INT_MAX) fail("cuda", "expected under 2^31 blocks, got ", grid.blocks);
 
   // A kernel asks once on each device for more than the default 48 KB of shared memory.
@@ -38,16 +39,33 @@ void launch(const Device& device, const Grid& grid, const Arguments&... argument
     devices_asked |= this_device;
   }
 
+  const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = size_t(grid.shared_bytes),
+                                  .stream = static_cast<cudaStream_t>(device.stream),
+                                  .attrs = attribute,
+                                  .numAttrs = attribute != nullptr};
+  return cudaLaunchKernelEx(&config, kKernel, arguments...);
+}
+
+template <auto kKernel, typename... Arguments>
+void launch(const Device& device, const Grid& grid, const Arguments&... arguments) {
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      .gridDim = dim3(grid.blocks),
-      .blockDim = dim3(grid.threads),
-      .dynamicSmemBytes = size_t(grid.shared_bytes),
-      .stream = static_cast<cudaStream_t>(device.stream),
-      .attrs = &overlap,
-      .numAttrs = grid.overlaps_previous && device.limits.capability >= 90};
-  check_cuda(cudaLaunchKernelEx(&config, kKernel, arguments...));
+  const bool overlaps = grid.overlaps_previous && device.limits.capability >= 90;
+  check_cuda(launch_with<kKernel>(overlaps ? &overlap : nullptr, device, grid, arguments...));
+}
+
+// Launches a grid whose blocks all run at once. False if this process may not use that much of the
+// GPU, as under MPS.
+template <auto kKernel, typename... Arguments>
+bool try_cooperative_launch(const Device& device, const Grid& grid, const Arguments&... arguments) {
+  cudaLaunchAttribute together{cudaLaunchAttributeCooperative};
+  together.val.cooperative = 1;
+  const cudaError_t status = launch_with<kKernel>(&together, device, grid, arguments...);
+  if (status == cudaErrorCooperativeLaunchTooLarge) return cudaGetLastError(), false;
+  check_cuda(status);
+  return true;
 }
 
 }  // namespace torch_ext

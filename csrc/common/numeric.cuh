@@ -119,6 +119,8 @@ DEVICE void store_parameter(const View& view, int64_t offset, Acc<T> value) {
   }
 }
 
+DEVICE float reciprocal(float x) { return __fdividef(1, x); }
+DEVICE double reciprocal(double x) { return 1 / x; }
 DEVICE float exponential(float x) { return __expf(x); }
 DEVICE double exponential(double x) { return exp(x); }
 DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }

@@ -1,6 +1,8 @@
 // The instructions that CUDA C++ has no plain spelling for. All exist from sm_80 on.
 #pragma once
 
+#include <cooperative_groups.h>
+
 #include "common/numeric.cuh"
 
 namespace torch_ext {
@@ -70,10 +72,10 @@ DEVICE uint32_t transpose_matrix(uint32_t matrix) {
 template <typename T>
 DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2],
                 const float (&c)[4]) {
-#define TORCH_EXT_MMA(type)                                                                \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                      \
-               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};"  \
-               : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3])                            \
+#define TORCH_EXT_MMA(type)                                                                   \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                         \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};"     \
+               : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3])                               \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "f"(c[0]), \
                  "f"(c[1]), "f"(c[2]), "f"(c[3]))
   if constexpr (std::is_same_v<T, Half>) {
@@ -83,6 +85,9 @@ DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2],
   }
 #undef TORCH_EXT_MMA
 }
+
+// For kernels started by try_cooperative_launch.
+DEVICE void sync_grid() { cooperative_groups::this_grid().sync(); }
 
 // Lets a kernel launched with `overlaps_previous` take its place on the GPU now.
 DEVICE void admit_next_kernel() {

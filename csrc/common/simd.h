@@ -168,6 +168,37 @@ void store_parameters(const View& view, int64_t offset, Vec<T> values, int64_t c
   }
 }
 
+template <typename T>
+Acc<T> load_parameter(const View& view, int64_t offset) {
+  return load_parameters<T>(view, offset, 1, 1)[0];
+}
+
+template <typename T>
+void store_parameter(const View& view, int64_t offset, Acc<T> value) {
+  store_parameters<T>(view, offset, Vec<T>{value}, 1, 1);
+}
+
+// The result of a vector comparison as one bit a lane.
+template <typename Flags>
+INLINE unsigned lane_bits(Flags flags) {
+  constexpr int kCount = sizeof flags / sizeof flags[0];
+#if defined(__AVX512F__)
+  if constexpr (kCount == 16) return _mm512_movepi32_mask(__m512i(flags));
+#elif defined(__AVX2__)
+  if constexpr (kCount == 8) return _mm256_movemask_ps(__m256(flags));
+#endif
+  unsigned bits = 0;
+  UNROLL for (int i = 0; i < kCount; ++i) bits |= (flags[i] & 1) << i;
+  return bits;
+}
+
+template <typename V>
+INLINE V select_by_bits(unsigned bits, V if_set, V if_clear) {
+  decltype(if_set < if_clear) lane_bit{};
+  UNROLL for (int i = 0; i < int(sizeof(V) / sizeof if_set[0]); ++i) lane_bit[i] = 1 << i;
+  return (lane_bit & int(bits)) != 0 ? if_set : if_clear;
+}
+
 // Transposes a square of vectors by swapping ever smaller off-diagonal blocks.
 template <typename V, int kSize, int kBlock = kSize / 2>
 INLINE void transpose(V (&rows)[kSize]) {

@@ -130,6 +130,16 @@ const Argument& Argument::expect_parameter_of(const Argument& other) const {
   return is_master_copy ? expect_device_of(other) : expect_like(other);
 }
 
+const Argument& Argument::expect_contiguous() const {
+  const Ints expected = dense_strides(sizes);
+  for (int d = 0; d < dim(); ++d) {
+    if (sizes[d] > 1 && strides[d] != expected[d]) {
+      fail(op, "expected ", name, " to be contiguous, got strides ", Listed{strides});
+    }
+  }
+  return *this;
+}
+
 const Argument& Argument::expect_workspace(int64_t bytes) const {
   expect_dtype(ScalarType::Byte);
   if (numel() < bytes || !is_dense() || !is_aligned(data, 16)) {

@@ -55,6 +55,7 @@ class Argument {
   const Argument& expect_like(const Argument& other) const;
   // As expect_like, but fp32 may accompany a 16-bit `other`.
   const Argument& expect_parameter_of(const Argument& other) const;
+  const Argument& expect_contiguous() const;
   // One aligned run of at least `bytes` bytes.
   const Argument& expect_workspace(int64_t bytes) const;
 

@@ -140,13 +140,23 @@ class Worker {
   }
 
   Slab<T> input_slab(const View& view, const Filter& filter, int64_t image) const {
-    return {view.at<T>(image, filter.channel), filter.lanes, p_.h.input, p_.w.input, view.c, view.h,
+    return {view.at<T>(image, filter.channel),
+            filter.lanes,
+            p_.h.input,
+            p_.w.input,
+            view.c,
+            view.h,
             view.w};
   }
 
   Slab<T> output_slab(const View& view, const Filter& filter, int64_t image) const {
-    return {view.at<T>(image, out_channel(filter)), filter.lanes, p_.h.output, p_.w.output,
-            view.c * p_.multiplier, view.h, view.w};
+    return {view.at<T>(image, out_channel(filter)),
+            filter.lanes,
+            p_.h.output,
+            p_.w.output,
+            view.c * p_.multiplier,
+            view.h,
+            view.w};
   }
 
   // An fp32 parameter of a 16-bit layer is rounded first, as autocast would have done.
@@ -273,9 +283,10 @@ void finish_parameter_gradients(const Problem& p, int partials) {
         const View& result = tap < p.taps() ? p.grad_weight : p.grad_bias;
         const int entry = tap % p.taps();
         if (!result) continue;
-        store_parameters<T>(result, result.offset(channel, 0, entry / p.w.filter, entry % p.w.filter),
-                            load(&totals[(channel - begin) * entries + tap], end - channel, entries),
-                            end - channel, result.n);
+        store_parameters<T>(
+            result, result.offset(channel, 0, entry / p.w.filter, entry % p.w.filter),
+            load(&totals[(channel - begin) * entries + tap], end - channel, entries), end - channel,
+            result.n);
       }
     }
   });

@@ -37,7 +37,8 @@ template <typename T>
 __global__ void __launch_bounds__(kGeneralThreads)
     correlate(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
   uint64_t block = blockIdx.x;
-  const int channel = take(block, plan.channel_groups) * plan.channels + threadIdx.x % plan.channels;
+  const int channel =
+      take(block, plan.channel_groups) * plan.channels + threadIdx.x % plan.channels;
   const int first_tap = take(block, ceil_div(p.taps() + 1, kGeneralSums)) * kGeneralSums;
   const int slot = block, member = threadIdx.x / plan.channels;
   const int members = kGeneralThreads / plan.channels;
@@ -70,7 +71,8 @@ __global__ void __launch_bounds__(kGeneralThreads)
   // Add across the block: within each warp, then through shared memory.
   auto* parked = reinterpret_cast<Acc<T>(*)[kGeneralThreads]>(shared_memory());
   UNROLL for (int i = 0; i < kGeneralSums; ++i) {
-    parked[i][threadIdx.x] = warp_sum(first_tap + i == p.taps() ? bias_sum : sums[i], plan.channels);
+    parked[i][threadIdx.x] =
+        warp_sum(first_tap + i == p.taps() ? bias_sum : sums[i], plan.channels);
   }
   __syncthreads();
   for (int i = member; exists && i < kGeneralSums && first_tap + i <= p.taps(); i += members) {

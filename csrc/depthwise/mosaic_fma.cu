@@ -207,7 +207,8 @@ __global__ void __maxnreg__(MosaicFma(sizeof(T), K, S, true).registers)
         strip.write(row);
       }
       if (p.grad_weight) {
-        strip.template read<S * kColumns>(stage + grad_output.row_bytes() + j * input.row_bytes(), row);
+        strip.template read<S * kColumns>(stage + grad_output.row_bytes() + j * input.row_bytes(),
+                                          row);
         walker.add_weight_gradient(j, row);
       }
     }

@@ -1,8 +1,8 @@
 // Channels-last on tensor cores.
 //
-// A block of 16 warps streams down a tile of the mosaic, 128 columns wide and 16 channels deep, four
-// rows a round. Each warp has two jobs. As a mover it owns 32 columns of one of the four rows: it
-// fetches them, transposes them into one plane a channel, and takes the results back out. As a
+// A block of 16 warps streams down a tile of the mosaic, 128 columns wide and 16 channels deep,
+// four rows a round. Each warp has two jobs. As a mover it owns 32 columns of one of the four rows:
+// it fetches them, transposes them into one plane a channel, and takes the results back out. As a
 // walker it owns one channel, and overwrites its plane with the results. The two jobs work on
 // alternate sets of planes, so a round needs one barrier.
 #include "common/launch.cuh"
@@ -37,7 +37,8 @@ class Patch {
       : p_(p), view_(view), plan_(plan), at_(at), block_(block) {
     UNROLL for (int i = 0; i < 2; ++i) {
       const int column = patch_column() + pixel + 16 * i;
-      const int offset = offset_in_row(p, view, plan, at, column_of(plan, at, block, column), channel());
+      const int offset =
+          offset_in_row(p, view, plan, at, column_of(plan, at, block, column), channel());
       offsets_[i] = pinned(column < columns ? offset : -1);
     }
   }
@@ -58,10 +59,12 @@ class Patch {
   // `from` is the lane's row for the transposing load that gives it its first chunk.
   DEVICE void write(int count, const char* planes, int from) const {
     const MosaicIndex row = row_of(plan_, at_, block_, count);
-    if (unsigned(count) >= block_.rows.size() || !row.is_inside(plan_.mosaic.down, at_.height)) return;
+    if (unsigned(count) >= block_.rows.size() || !row.is_inside(plan_.mosaic.down, at_.height))
+      return;
     T* start = row_start<T>(view_, plan_, row);
     Pack<T, 8> chunks[2];
-    UNROLL for (int i = 0; i < 2; ++i) load_matrices<true>(chunks[i].items, planes + (from ^ 32 * i));
+    UNROLL for (int i = 0; i < 2; ++i)
+        load_matrices<true>(chunks[i].items, planes + (from ^ 32 * i));
     with_alignment(plan_, [&](auto aligned) {
       UNROLL for (int i = 0; i < 2; ++i) {
         if (aligned && offsets_[i] >= 0) chunks[i].store(start + offsets_[i]);
@@ -160,7 +163,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::blocks(kBackward))
   const Patch<T> target(p, kBackward ? p.grad_input : p.output, plan, plan.target, block,
                         lane % 4 / 2 * 8 + lane / 4, Tile::kColumns);
   const int results = pinned(plane_offset(lane / 2 % 2 * 8 + lane / 8 * 2 + lane % 2, patch_row,
-                                   patch_column() + lane / 4 % 2 * 8));
+                                          patch_column() + lane / 4 % 2 * 8));
   const Transposer transpose(patch_row);
   int stage = 0;
   const auto move = [&](int round) {
@@ -186,7 +189,9 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::blocks(kBackward))
 
   // A strip's window is its own 8 columns and the next strip's, so the last strip gives no results.
   // Lanes name the rows of the four quarters of an A operand, or of its transpose.
-  const auto strip_offset = [&](int strip) { return plane_offset(warp, 0, strip % kBandStrips * 8); };
+  const auto strip_offset = [&](int strip) {
+    return plane_offset(warp, 0, strip % kBandStrips * 8);
+  };
   const int window = pinned(strip_offset(lane % 16 + lane / 16));
   const int window_transposed = pinned(strip_offset(lane % 8 + lane / 16 * 8 + lane / 8 % 2));
   const int own_strips = pinned(strip_offset(lane) + lane / 16 * kRowBytes);
@@ -199,7 +204,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::blocks(kBackward))
       UNROLL for (int j = 0; j < 2; ++j) {
         load_matrices<true>(grad_output, planes + window_transposed + (i + j) * kRowBytes);
         const unsigned own_row = round * Tile::kRows + i + j - K / 2;
-        correlation.step(grad_output, inputs[2 * j], inputs[2 * j + 1], p.grad_bias && own_row < rows);
+        correlation.step(grad_output, inputs[2 * j], inputs[2 * j + 1],
+                         p.grad_bias && own_row < rows);
       }
     }
     if (!convolves) return;
@@ -207,7 +213,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::blocks(kBackward))
     UNROLL for (int i = 0; i < Tile::kRows; ++i) {
       uint32_t row[4];
       load_matrices<false>(row, planes + window + i * kRowBytes);
-      auto& result = reinterpret_cast<float(&)[4]>(sums[4 * i]);
+      auto& result = reinterpret_cast<float (&)[4]>(sums[4 * i]);
       convolution.step(row, result);
       watch.see(result);
     }

@@ -33,7 +33,7 @@ Axis read_axis(const Argument& input, const Argument& weight, const Ints& window
     fail(kOp, "expected a padded input ", name, " of at least ", reach,
          ", which the dilated filter spans, got ", padded);
   }
-  return {int(size),   int((padded - reach) / stride + 1), int(filter), int(stride), int(before),
+  return {int(size),    int((padded - reach) / stride + 1), int(filter), int(stride), int(before),
           int(dilation)};
 }
 

@@ -46,7 +46,8 @@ struct Layout {
       pixels &= p.channels > 1 && view.c == 1 && pixels_lie_on(4);
       aligned &= pixels_lie_on(16);
       planes &= (w == 1 || width == 1) && (h == width || height == 1) &&
-                (view.c == height * width || p.channels == 1) && height * width < (1 << 28) && n < INT_MAX;
+                (view.c == height * width || p.channels == 1) && height * width < (1 << 28) &&
+                n < INT_MAX;
       paired &= is_aligned(view.data, 4) && (n | width) % 2 == 0;
       image_span = std::max({image_span, n, h, w * width});
     };
@@ -60,9 +61,8 @@ struct Layout {
 bool has_tuned_filter(const Problem& p) {
   const int filter = p.h.filter, stride = p.h.stride;
   const auto fits = [&](const Axis& axis) {
-    const bool padding_is_even =
-        axis.output == (axis.input + 2 * axis.pad - filter) / stride + 1 &&
-        axis.input + 2 * axis.pad >= filter;
+    const bool padding_is_even = axis.output == (axis.input + 2 * axis.pad - filter) / stride + 1 &&
+                                 axis.input + 2 * axis.pad >= filter;
     return axis.filter == filter && axis.stride == stride && axis.dilation == 1 &&
            axis.pad <= filter / 2 && padding_is_even;
   };
@@ -117,7 +117,8 @@ struct Split {
 Split split_into_waves(int work, int64_t blocks, int resident, double setup, int64_t most) {
   Split best;
   for (int waves = 1; waves <= 12; ++waves) {
-    const int slots = std::clamp<int64_t>(waves * resident / blocks, 1, std::min<int64_t>(work, most));
+    const int slots =
+        std::clamp<int64_t>(waves * resident / blocks, 1, std::min<int64_t>(work, most));
     const double cost = ceil_div(blocks * slots, resident) * (ceil_div(work, slots) + setup);
     if (cost < best.cost) best = {slots, cost};
   }
@@ -136,7 +137,8 @@ struct Cheapest {
 
 struct Occupancy {
   int resident;  // blocks on the whole GPU
-  double cost;   // of one step of a full wave: its warps, and more if they are too few to hide latency
+  double
+      cost;  // of one step of a full wave: its warps, and more if they are too few to hide latency
 
   Occupancy(const Plan& plan, int registers, const DeviceLimits& limits) {
     const int warps = ceil_div(plan.threads, 32), most_warps = 512 / round_up(registers, 8) * 4;
@@ -184,7 +186,8 @@ void consider_mosaics(Cheapest& best, Plan plan, const Problem& p, const Layout&
 Plan plan_mosaic_mma(const Problem& p, const Layout& layout, const DeviceLimits& limits) {
   using Tile = MosaicMma;
   const int set_bytes = Tile::set_bytes(p.backward);
-  const int stages = (2 + Tile::kMostStages) * set_bytes <= limits.shared_per_block ? Tile::kMostStages : 1;
+  const int stages =
+      (2 + Tile::kMostStages) * set_bytes <= limits.shared_per_block ? Tile::kMostStages : 1;
   const Plan block{.kernel = Kernel::mosaic_mma,
                    .threads = Tile::kThreads,
                    .stages = stages,
@@ -193,7 +196,8 @@ Plan plan_mosaic_mma(const Problem& p, const Layout& layout, const DeviceLimits&
                    .mosaic = {.strips = kBandStrips}};
   Cheapest best;
   if (block.shared_bytes <= limits.shared_per_block) {
-    consider_mosaics(best, block, p, layout, Tile::kColumns, 128 / Tile::blocks(p.backward), limits);
+    consider_mosaics(best, block, p, layout, Tile::kColumns, 128 / Tile::blocks(p.backward),
+                     limits);
   }
   return best.plan;
 }
@@ -220,7 +224,8 @@ Plan plan_mosaic_fma(const Problem& p, const Layout& layout, const DeviceLimits&
       const int parked = p.backward * block.threads * parked_pitch(tile.lanes, walk.filter) * 4;
       block.shared_bytes =
           filter_bytes(channels, walk.filter) + std::max(block.stages * block.stage_bytes, parked);
-      if (block.threads > kMosaicFmaMostThreads || block.shared_bytes > limits.shared_per_block) break;
+      if (block.threads > kMosaicFmaMostThreads || block.shared_bytes > limits.shared_per_block)
+        break;
       consider_mosaics(best, block, p, layout, strips * tile.columns, tile.registers, limits);
     }
   }
@@ -231,7 +236,8 @@ Plan plan_mosaic_fma(const Problem& p, const Layout& layout, const DeviceLimits&
 int bank_conflicts(const Plan& plan, const Placement& at, int pitch, int element_bytes) {
   const PlanesTiling& tiling = plan.planes;
   const bool mma = plan.kernel == Kernel::planes_mma;
-  const int columns = mma ? kBandColumns : kPlanesFmaColumns, members = plan.threads / plan.channels;
+  const int columns = mma ? kBandColumns : kPlanesFmaColumns,
+            members = plan.threads / plan.channels;
   int turns[32] = {};
   for (int lane = 0; lane < 32; ++lane) {
     const int walker = mma ? lane / 4 : lane % members, channel = mma ? 0 : lane / members;
@@ -252,7 +258,7 @@ Plan plan_planes(const Problem& p, const Layout& layout, const DeviceLimits& lim
   const bool mma = planes_use_mma(bytes, walk.stride);
   const int columns = mma ? kBandColumns : kPlanesFmaColumns;
   const int strips = ceil_div(walk.width, columns);
-  const int threads = !mma ? kPlanesFmaThreads
+  const int threads = !mma                             ? kPlanesFmaThreads
                       : strips > kPlanesMmaThreads / 2 ? kPlanesMmaMostThreads
                                                        : kPlanesMmaThreads;
   const int walkers = mma ? threads / 32 * kBandStrips : threads;
@@ -270,25 +276,25 @@ Plan plan_planes(const Problem& p, const Layout& layout, const DeviceLimits& lim
 
       // The pitch continues the banks of one image's strips into the next image's.
       const auto run_bytes = [&](const Placement& at) {
-        const int height = row_tiles == 1 ? channels * at.height + at.lead_h
-                                          : at.scale * bands * rows + at.halo;
+        const int height =
+            row_tiles == 1 ? channels * at.height + at.lead_h : at.scale * bands * rows + at.halo;
         return height * at.width * bytes;
       };
       const auto pitch = [&](const Placement& at) {
         const int skew = round_up(strips * columns * at.scale * bytes, 16) % 128;
         return round_up(run_bytes(at) + 16 + 128 - skew, 128) - 128 + skew;
       };
-      Plan plan{.kernel = mma ? Kernel::planes_mma : Kernel::planes_fma,
-                .threads = threads,
-                .stages = 1,
-                .channels = channels,
-                .channel_groups = ceil_div(p.channels, channels),
-                .source = walk.source,
-                .target = walk.target,
-                .planes = {images, bands, rows, strips, row_tiles,
-                           ceil_div(p.batch, images) * row_tiles, pitch(walk.source),
-                           pitch(walk.target), int(std::bit_width(unsigned(threads / images))) - 1,
-                           layout.paired}};
+      Plan plan{
+          .kernel = mma ? Kernel::planes_mma : Kernel::planes_fma,
+          .threads = threads,
+          .stages = 1,
+          .channels = channels,
+          .channel_groups = ceil_div(p.channels, channels),
+          .source = walk.source,
+          .target = walk.target,
+          .planes = {images, bands, rows, strips, row_tiles, ceil_div(p.batch, images) * row_tiles,
+                     pitch(walk.source), pitch(walk.target),
+                     int(std::bit_width(unsigned(threads / images))) - 1, layout.paired}};
       const PlanesTiling& tiling = plan.planes;
 
       // Tensor-core walkers read on below the last plane, and mask what they find.
@@ -355,17 +361,17 @@ Plan plan_gpu(const Problem& p, const DeviceLimits& limits) {
   if (!has_tuned_filter(p)) return plan_general(p, limits);
   const Layout layout(p);
   if (!layout.pixels && !layout.planes) return plan_general(p, limits);
-  const Plan plan = memoize(
-      std::to_array<int64_t>({p.batch, p.channels, p.h.input, p.w.input, p.h.filter, p.h.stride,
-                              p.h.pad, p.w.pad, size_of(p.dtype), p.backward,
-                              p.needs_parameter_gradients(), layout.pixels, layout.aligned,
-                              layout.paired, layout.image_span, limits.multiprocessors,
-                              limits.shared_per_block}),
-      [&] {
-        if (!layout.pixels) return plan_planes(p, layout, limits);
-        const bool mma = mosaic_uses_mma(size_of(p.dtype), p.h.filter, p.h.stride);
-        return (mma ? plan_mosaic_mma : plan_mosaic_fma)(p, layout, limits);
-      });
+  const Plan plan =
+      memoize(std::to_array<int64_t>({p.batch, p.channels, p.h.input, p.w.input, p.h.filter,
+                                      p.h.stride, p.h.pad, p.w.pad, size_of(p.dtype), p.backward,
+                                      p.needs_parameter_gradients(), layout.pixels, layout.aligned,
+                                      layout.paired, layout.image_span, limits.multiprocessors,
+                                      limits.shared_per_block}),
+              [&] {
+                if (!layout.pixels) return plan_planes(p, layout, limits);
+                const bool mma = mosaic_uses_mma(size_of(p.dtype), p.h.filter, p.h.stride);
+                return (mma ? plan_mosaic_mma : plan_mosaic_fma)(p, layout, limits);
+              });
   return plan.stages > 0 ? plan : plan_general(p, limits);
 }
 
@@ -391,7 +397,9 @@ std::string to_json(const Plan& plan) {
   }
   json.add("slots", plan.slots);
   if (plan.kernel != Kernel::cpu) {
-    json.add("blocks", plan.blocks).add("warps", ceil_div(plan.threads, 32)).add("stages", plan.stages);
+    json.add("blocks", plan.blocks)
+        .add("warps", ceil_div(plan.threads, 32))
+        .add("stages", plan.stages);
     json.add("shared_bytes", plan.shared_bytes);
   }
   return json.add("workspace_bytes", plan.workspace_bytes).str();

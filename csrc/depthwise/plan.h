@@ -28,7 +28,7 @@ struct MosaicTiling {
   int across, down;
   Divisor period_h, period_w;  // positions from one image to the next
   int strips, column_tiles;
-  int rows;  // positions from top to bottom
+  int rows;      // positions from top to bottom
   bool aligned;  // pixels can move 16 bytes at a time, not only 4
 };
 
@@ -38,8 +38,8 @@ struct PlanesTiling {
   int images, bands, rows, strips;
   int row_tiles, tiles;
   int source_pitch, target_pitch;  // shared bytes from one run to the next
-  int crew_bits;  // log2 of the threads that move one run
-  bool paired;  // every even column lies on a 4-byte boundary
+  int crew_bits;                   // log2 of the threads that move one run
+  bool paired;                     // every even column lies on a 4-byte boundary
 };
 
 struct Plan {

@@ -145,7 +145,8 @@ class Runs {
     const int image = threadIdx.x >> tiling_.crew_bits, top = top_row(tile);
     const int first = max(-top, 0), row_bytes = at_.width * sizeof(T);
     const int last = min(at_.scale * tiling_.bands * tiling_.rows + at_.halo, at_.height - top);
-    const bool exists = image < tiling_.images && tile.first_image + image < p_.batch && first < last;
+    const bool exists =
+        image < tiling_.images && tile.first_image + image < p_.batch && first < last;
     T* address = top_of(tile, image);
     const int skew = misalignment(address);
     return {reinterpret_cast<char*>(address) - skew, shared_ + image * pitch_,

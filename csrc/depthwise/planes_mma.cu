@@ -66,7 +66,8 @@ __global__ void __maxnreg__(planes_mma_registers(K, kBackward))
 
   // Windows start on an even column. Each lane serves two walkers.
   const int shift = plan.source.lead_w % 2, window_lead = plan.source.lead_w + shift;
-  const WalkerPlace places[2] = {{plan.planes, stream.block, channel, walker}, {plan.planes, stream.block, channel, walker + 8}};
+  const WalkerPlace places[2] = {{plan.planes, stream.block, channel, walker},
+                                 {plan.planes, stream.block, channel, walker + 8}};
   const auto own_column = [&](int i) { return places[i].strip * kBandColumns + 2 * (lane % 4); };
   Pair<T, kPaired> window[4], own[2];
   UNROLL for (int i = 0; i < 4; ++i) {
@@ -156,7 +157,8 @@ void run_planes_mma(const Problem& p, const Plan& plan, const Device& device) {
     dispatch_value<3, 5, 7>(p.h.filter, [&]<typename K>(K) {
       dispatch_value<false, true>(plan.planes.paired, [&]<typename Paired>(Paired) {
         constexpr bool kPaired = Paired::value;
-        if (p.backward) return launch<planes_mma<T, K::value, true, kPaired>>(device, grid, p, plan);
+        if (p.backward)
+          return launch<planes_mma<T, K::value, true, kPaired>>(device, grid, p, plan);
         launch<planes_mma<T, K::value, false, kPaired>>(device, grid, p, plan);
       });
     });

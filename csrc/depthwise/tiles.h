@@ -40,7 +40,9 @@ struct MosaicFma {
   HOST_DEVICE constexpr MosaicFma(int element_bytes, int filter, int stride, bool backward)
       : lanes(element_bytes == 2 && filter <= 5 ? 2 : 1),
         columns(8 / stride),
-        registers(backward ? (filter == 3 ? 168 : 255) : filter == 7 && stride == 1 ? 168 : 128) {}
+        registers(backward                     ? (filter == 3 ? 168 : 255)
+                  : filter == 7 && stride == 1 ? 168
+                                               : 128) {}
 };
 
 struct MosaicMma {
@@ -50,7 +52,9 @@ struct MosaicMma {
   static constexpr int kTensorBytes = kChannels * kRows * kSourceColumns * 2;
 
   HOST_DEVICE static constexpr int blocks(bool backward) { return backward ? 1 : 1; }
-  HOST_DEVICE static constexpr int set_bytes(bool backward) { return (1 + backward) * kTensorBytes; }
+  HOST_DEVICE static constexpr int set_bytes(bool backward) {
+    return (1 + backward) * kTensorBytes;
+  }
 };
 
 constexpr int kPlanesFmaThreads = 128, kPlanesMmaMostThreads = 256;

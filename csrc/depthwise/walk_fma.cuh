@@ -70,9 +70,8 @@ class BackwardWalker {
 
   DEVICE void input_gradient(int j, float (&dx)[kInputs * V]) const {
     UNROLL for (int i = 0; i < kInputs * V; ++i) dx[i] = 0;
-    for_each_product(j, [&](int tap, int v, int i, float dy) {
-      dx[i] = fmaf(filter_[tap][v], dy, dx[i]);
-    });
+    for_each_product(
+        j, [&](int tap, int v, int i, float dy) { dx[i] = fmaf(filter_[tap][v], dy, dx[i]); });
   }
 
   DEVICE void add_weight_gradient(int j, const float (&x)[kInputs * V]) {

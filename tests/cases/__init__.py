@@ -4,9 +4,9 @@ CASES covers its options and kernels; TYPICAL is a few for the costlier tests; T
 that take numerical derivatives or compile.
 """
 
-from tests.cases import depthwise
+from tests.cases import batch_norm, depthwise
 
-OPERATORS = [depthwise]
+OPERATORS = [depthwise, batch_norm]
 CASES, TYPICAL, TINY = (
     [case for operator in OPERATORS for case in getattr(operator, table)]
     for table in ("CASES", "TYPICAL", "TINY")

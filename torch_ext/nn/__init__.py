@@ -1,5 +1,6 @@
 """Layers whose parameters and state dicts are those of their torch.nn counterparts."""
 
+from torch_ext.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from torch_ext.nn.depthwise import DepthwiseConv2d
 
-__all__ = ["DepthwiseConv2d"]
+__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "DepthwiseConv2d", "SyncBatchNorm"]

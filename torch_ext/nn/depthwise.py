@@ -11,7 +11,7 @@ from torch_ext.ops.depthwise import depthwise_conv2d
 
 
 class DepthwiseConv2d(torch.nn.Conv2d):
-    """`torch.nn.Conv2d(channels, channels * multiplier, ..., groups=channels)`, then `activation`."""
+    """`Conv2d(channels, channels * multiplier, ..., groups=channels)`, then `activation`."""
 
     # Defaults for layers that `accelerate` converted, which never ran this __init__.
     activation: str | None = None

@@ -14,6 +14,9 @@ ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", "silu", "hardswish", "gelu")
 # Those whose derivative can be read off their output as well as their input.
 CLAMPS = (ACTIVATIONS.index("relu"), ACTIVATIONS.index("relu6"))
 
+# Those whose derivative is one bit of information.
+PIECEWISE_LINEAR = (*CLAMPS, ACTIVATIONS.index("leaky_relu"))
+
 
 def activation_code(op: str, name: str | None) -> int:
     if name not in ACTIVATIONS:
@@ -40,5 +43,7 @@ def describe_activation(name: str | None, negative_slope: float) -> str:
 
 
 activation_backward = kernel_op(
-    "activation_backward", "_activation_backward", lambda grad_output, input, *_: empty_with_strides_of(input)
+    "activation_backward",
+    "_activation_backward",
+    lambda grad_output, input, *_: empty_with_strides_of(input),
 )

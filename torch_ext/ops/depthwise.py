@@ -219,8 +219,10 @@ class _TransformableDepthwise(_Depthwise):
 def _fake_forward(input: Tensor, weight: Tensor, bias: Any, window: Window, *_: Any) -> Tensor:
     torch._check(
         input.dim() == 4 and weight.dim() == 4,
-        lambda: f"torch_ext.{_OP}: expected input of shape [N, C, H, W] or [C, H, W] and a 4D "
-        f"weight, got {list(input.shape)} and {list(weight.shape)}",
+        lambda: (
+            f"torch_ext.{_OP}: expected input of shape [N, C, H, W] or [C, H, W] and a 4D "
+            f"weight, got {list(input.shape)} and {list(weight.shape)}"
+        ),
     )
     sizes = [input.size(0), weight.size(0)]
     for d in range(2):
@@ -228,8 +230,10 @@ def _fake_forward(input: Tensor, weight: Tensor, bias: Any, window: Window, *_: 
         spare = padded - window[6 + d] * (weight.size(2 + d) - 1) - 1
         torch._check(
             window[d] > 0 and spare >= 0,
-            lambda: f"torch_ext.{_OP}: expected a positive stride and a filter that fits the "
-            f"padded input, got input {list(input.shape)} and weight {list(weight.shape)}",
+            lambda: (
+                f"torch_ext.{_OP}: expected a positive stride and a filter that fits the "
+                f"padded input, got input {list(input.shape)} and weight {list(weight.shape)}"
+            ),
         )
         sizes.append(spare // window[d] + 1)
     return empty_in_format_of(input, sizes)
@@ -270,10 +274,10 @@ def _define_ops() -> None:
 
     numbers, named = "int[2] padding=0", 'str padding="valid"'
     returns, writes = ") -> Tensor", ", Tensor(a!) out) -> ()"
-    dispatch.define_public_op(schema("", numbers, returns), _convolve)
-    dispatch.define_public_op(schema(".padding", named, returns), _convolve)
-    dispatch.define_public_op(schema(".out", numbers, writes), _convolve_into)
-    dispatch.define_public_op(schema(".padding_out", named, writes), _convolve_into)
+    dispatch.define_composite_op(schema("", numbers, returns), _convolve)
+    dispatch.define_composite_op(schema(".padding", named, returns), _convolve)
+    dispatch.define_composite_op(schema(".out", numbers, writes), _convolve_into)
+    dispatch.define_composite_op(schema(".padding_out", named, writes), _convolve_into)
 
 
 _define_ops()

@@ -19,7 +19,7 @@ AUTOCAST_SOURCES = (torch.float32, torch.float16, torch.bfloat16)
 in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 
-def define_public_op(schema: str, implementation: Callable[..., Any]) -> None:
+def define_composite_op(schema: str, implementation: Callable[..., Any]) -> None:
     _REGISTRY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     _REGISTRY.impl(schema.partition("(")[0], implementation, "CompositeImplicitAutograd")
 

@@ -1,0 +1,156 @@
+// The arithmetic of batch norm that the CPU and the GPU share. Include after numeric.cuh or simd.h.
+#pragma once
+
+#include "batch_norm/problem.h"
+#include "common/activation.h"
+
+#ifdef __CUDACC__
+#define KERNEL_CODE DEVICE
+#else
+#define KERNEL_CODE inline
+#endif
+
+namespace torch_ext::batch_norm {
+
+// The output is (x - mean) * scale + bias. The mean is not folded into the bias, which would lose
+// the spread of a channel whose mean dwarfs it.
+// The input gradient is g * scale + (x - mean) * slope + offset.
+template <typename V>
+struct Coefficients {
+  V mean, scale, bias, slope, offset;
+};
+
+// Turns the sums of `count` values less `shift`, and of their squares, into sums about `pivot`.
+template <typename Value>
+KERNEL_CODE void add_about_pivot(Value& first, Value& second, Value pivot, Value count, Value shift,
+                                 Value sum, Value squares) {
+  const Value distance = shift - pivot;
+  first += sum + count * distance;
+  second += squares + distance * (2 * sum + count * distance);
+}
+
+// Everything that happens once a channel, between the passes.
+template <typename T>
+class Channel {
+ public:
+  using Scalar = Acc<T>;
+
+  Channel() = default;
+
+  KERNEL_CODE Channel(const Problem& p, int index) : index_(index) {
+    const auto read = [&](const View& view, Scalar otherwise) {
+      return view ? load_parameter<T>(view, index * view.n) : otherwise;
+    };
+    weight_ = read(p.weight, 1), bias_ = read(p.bias, 0);
+    mean_ = read(p.backward ? p.mean : p.running_mean, 0);
+    spread_ = read(p.backward ? p.invstd : p.running_var, 1);
+  }
+
+  KERNEL_CODE static Scalar pivot(const Problem& p, int index) {
+    return p.count() > 0 ? load_parameter<T>(p.input, index * p.input.c) : 0;
+  }
+
+  // What backward's first pass needs to recompute the activation.
+  KERNEL_CODE Coefficients<Scalar> saved() const { return {mean_, spread_ * weight_, bias_, 0, 0}; }
+
+  // Of all the threads that finish one channel, exactly one `publishes` its results.
+  KERNEL_CODE Coefficients<Scalar> finish_forward(const Problem& p, Sums sums, Scalar pivot,
+                                                  bool publishes) const {
+    Moments moments{1, mean_, spread_};
+    if (p.imported) {
+      moments = merge_ranks(p);
+    } else if (p.training) {
+      const double count = p.count(), shift = count > 0 ? sums.first / count : 0;
+      const double squares = sums.second - sums.first * shift;
+      moments = {count, pivot + shift, squares < 0 ? 0 : squares};
+    }
+    const double variance = moments.count > 0 ? moments.second / moments.count : 0;
+    const Scalar mean = moments.first, invstd = 1 / sqrt(variance + p.eps);
+    if (publishes) {
+      export_moments(p, moments);
+      write(p.mean, mean), write(p.invstd, invstd);
+      if (p.training) update_running_statistics(p, moments);
+    }
+    return {mean, invstd * weight_, bias_, 0, 0};
+  }
+
+  KERNEL_CODE Coefficients<Scalar> finish_backward(const Problem& p, Sums sums,
+                                                   bool publishes) const {
+    Moments moments{double(p.count()), sums.first, sums.second};
+    if (p.imported) moments = imported(p, 0);
+    if (publishes) {
+      export_moments(p, moments);
+      write(p.grad_weight, sums.second * spread_), write(p.grad_bias, sums.first);
+    }
+    Coefficients<Scalar> result = saved();
+    if (p.training) {
+      const double share = -result.scale / moments.count;
+      result.slope = share * moments.second * spread_ * spread_;
+      result.offset = share * moments.first;
+    }
+    return result;
+  }
+
+ private:
+  struct Moments {
+    double count, first, second;
+  };
+
+  KERNEL_CODE void write(const View& view, double value) const {
+    if (view) store_parameter<T>(view, index_ * view.n, value);
+  }
+
+  KERNEL_CODE void export_moments(const Problem& p, const Moments& moments) const {
+    if (!p.exported) return;
+    double* entry = p.exported + index_;
+    entry[0] = moments.count;
+    entry[p.channels] = moments.first;
+    entry[2 * int64_t(p.channels)] = moments.second;
+  }
+
+  KERNEL_CODE Moments imported(const Problem& p, int64_t rank) const {
+    const double* entry = p.imported + 3 * rank * p.channels + index_;
+    return {entry[0], entry[p.channels], entry[2 * int64_t(p.channels)]};
+  }
+
+  KERNEL_CODE Moments merge_ranks(const Problem& p) const {
+    Moments all{};
+    for (int rank = 0; rank < p.ranks; ++rank) {
+      const Moments one = imported(p, rank);
+      if (one.count == 0) continue;
+      const double distance = one.first - all.first, share = one.count / (all.count + one.count);
+      all = {all.count + one.count, all.first + distance * share,
+             all.second + one.second + all.count * share * distance * distance};
+    }
+    return all;
+  }
+
+  // A cumulative counter is raised only once every channel has read it.
+  KERNEL_CODE void update_running_statistics(const Problem& p, const Moments& moments) const {
+    if (p.counter && !p.cumulative && index_ == 0) ++*p.counter;
+    if (moments.count < 2) return write(p.next_mean, mean_), write(p.next_var, spread_);
+    const double momentum = p.cumulative ? 1.0 / (*p.counter + 1) : p.momentum;
+    write(p.next_mean, (1 - momentum) * mean_ + momentum * moments.first);
+    write(p.next_var, (1 - momentum) * spread_ + momentum * moments.second / (moments.count - 1));
+  }
+
+  int index_;
+  Scalar weight_, bias_;
+  Scalar mean_, spread_;  // forward: running mean and variance; backward: saved mean and invstd
+};
+
+// Where a piecewise-linear activation has slope 1: the mask's bit. NaN counts as PyTorch counts it.
+template <typename V>
+KERNEL_CODE auto passes_gradient(const Activation& activation, V z) {
+  const V zero{};
+  if (activation.kind == Activation::leaky_relu) return z > zero;
+  return activation.kind == Activation::relu6 ? !(z <= zero || z >= zero + 6) : !(z <= zero);
+}
+
+// What a gradient becomes where the mask's bit is clear.
+template <typename Scalar, typename V>
+KERNEL_CODE V blocked_gradient(const Activation& activation, V g) {
+  return activation.kind == Activation::leaky_relu ? g * activation.slope<Scalar>() : V{};
+}
+
+}  // namespace torch_ext::batch_norm

@@ -1,0 +1,217 @@
+// Which 16-byte chunks a thread owns, and the private ring in shared memory that they pass through.
+#pragma once
+
+#include "batch_norm/plan.h"
+#include "common/ptx.cuh"
+
+namespace torch_ext::batch_norm {
+
+template <typename T>
+constexpr int kWidth = kChunkBytes / sizeof(T);
+
+// Elements [first, last) of a chunk exist; none do if first >= last.
+struct Chunk {
+  unsigned image;
+  int element;  // from the start of the thread's channel in that image
+  int first, last;
+  int64_t bit;  // of the mask
+
+  DEVICE bool exists() const { return first < last; }
+};
+
+// Channels-last. A thread keeps one chunk's worth of channels, and the block walks down the pixels.
+template <typename T>
+class PixelChunks {
+ public:
+  static constexpr int kChannels = kWidth<T>;
+
+  const int lanes, members;  // threads across the group's channels, and threads on each channel
+  const int member, local_channel, channel;
+
+  DEVICE PixelChunks(const Problem& p, const Plan& plan, int group, int part)
+      : lanes(plan.channels / kChannels),
+        members(blockDim.x / lanes),
+        member(threadIdx.x / lanes),
+        local_channel(threadIdx.x % lanes * kChannels),
+        channel(group * plan.channels + local_channel),
+        p_(p),
+        pixels_(p.batch, plan.parts, part),
+        last_(pinned(member < members ? min(p.channels - channel, kChannels) : 0)) {}
+
+  DEVICE int items() const { return ceil_div(pixels_.size(), members); }
+
+  DEVICE Chunk operator[](int item) const {
+    const int pixel = pixels_.begin + member + item * members;
+    return {unsigned(pixel), 0, 0, pixel < pixels_.end ? last_ : 0,
+            8 * (pixel * p_.mask_pitch()) + channel};
+  }
+
+ private:
+  const Problem& p_;
+  const Share<int> pixels_;
+  const int last_;
+};
+
+// Channels-first. The block walks one channel's planes in chunks that are aligned in a dense
+// tensor, so the first and last of a plane may be partly another's.
+template <typename T>
+class PlaneChunks {
+ public:
+  static constexpr int kChannels = 1;
+
+  const int local_channel = 0, channel;
+
+  DEVICE PlaneChunks(const Problem& p, const Plan& plan, int group, int part)
+      : channel(group), p_(p), per_plane_(plan.chunks_per_plane) {
+    // Parts meet on a byte of the mask.
+    const int total = p.batch * per_plane_.value;
+    const Share<int> quads(ceil_div(total, 4), plan.parts, part);
+    begin_ = 4 * quads.begin, end_ = group < p.channels ? min(4 * quads.end, total) : 0;
+  }
+
+  DEVICE int items() const { return ceil_div(max(end_ - begin_, 0), blockDim.x); }
+
+  DEVICE Chunk operator[](int item) const {
+    const int index = begin_ + threadIdx.x + item * blockDim.x, plane = p_.plane;
+    const unsigned image = per_plane_.quotient(index);
+    const int skew = (image * p_.channels + channel) * plane % kWidth<T>;
+    const int element = (index - image * per_plane_.value) * kWidth<T> - skew;
+    return {image, element, max(-element, 0), index < end_ ? min(plane - element, kWidth<T>) : 0,
+            8 * (channel * p_.batch * p_.mask_pitch()) + int64_t(index) * kWidth<T>};
+  }
+
+ private:
+  const Problem& p_;
+  const Divisor& per_plane_;
+  int begin_, end_;
+};
+
+// One tensor's memory from a thread's first channel on.
+template <typename T>
+class Strand {
+ public:
+  DEVICE Strand(const View& view, int channel) : view_(view), start_(view.at<T>(0, channel)) {}
+
+  // Whatever does not exist is left as it was.
+  DEVICE void fetch(const Chunk& chunk, char* slot) const {
+    const T* from = address_of(chunk);
+    if (misalignment(from) == 0 && chunk.last == kWidth<T>) return copy_async<16>(slot, from, true);
+    if (!chunk.exists()) return;
+    if (misalignment(from) == 0) return copy_async_prefix(slot, from, chunk.last * sizeof(T));
+    for_each_piece(
+        from, chunk, [&](int byte) { copy_async<4>(slot + byte, bytes(from) + byte, true); },
+        [&](int i) { reinterpret_cast<T*>(slot)[i] = from[i]; });
+  }
+
+  DEVICE void store(const Chunk& chunk, const Acc<T> (&values)[kWidth<T>]) const {
+    T* to = address_of(chunk);
+    const auto pack = Pack<T, kWidth<T>>::from(values);
+    if (misalignment(to) == 0 && chunk.last - chunk.first == kWidth<T>) return pack.store(to);
+    if (!chunk.exists()) return;
+    uint32_t words[4];
+    memcpy(words, &pack, sizeof words);
+    for_each_piece(
+        to, chunk, [&](int byte) { reinterpret_cast<uint32_t*>(to)[byte / 4] = words[byte / 4]; },
+        [&](int i) { reinterpret_cast<uint16_t*>(to)[i] = words[i / 2] >> i % 2 * 16; });
+  }
+
+ private:
+  DEVICE static const char* bytes(const T* address) {
+    return reinterpret_cast<const char*>(address);
+  }
+  DEVICE static int misalignment(const T* address) {
+    return reinterpret_cast<uintptr_t>(address) % kChunkBytes;
+  }
+
+  DEVICE T* address_of(const Chunk& chunk) const {
+    return start_ + chunk.image * view_.n + chunk.element;
+  }
+
+  // Covers a chunk that cannot move whole by 4-byte words, or failing that by elements.
+  template <typename Word, typename Element>
+  DEVICE static void for_each_piece(const T* address, const Chunk& chunk, Word word,
+                                    Element element) {
+    if (sizeof(T) > 2 || (misalignment(address) / 2 | chunk.first | chunk.last) % 2 == 0) {
+      UNROLL for (int byte = 0; byte < kChunkBytes; byte += 4) {
+        const int i = byte / sizeof(T);
+        if (i >= chunk.first && i < chunk.last) word(byte);
+      }
+    } else {
+      UNROLL for (int i = 0; i < kWidth<T>; ++i) {
+        if (i >= chunk.first && i < chunk.last) element(i);
+      }
+    }
+  }
+
+  const View& view_;
+  T* const start_;
+};
+
+// The ring is both a pipeline and a cache. The first pass walks up through the items and leaves the
+// last of them in it. The second walks down: it starts on those, and goes on with the ones that are
+// likeliest to be still in L2. No thread reads another's slots, so neither pass has a barrier.
+// `fetch(item, slot)` starts an item's copies and `use(item, slot)` consumes them.
+class Ring {
+ public:
+  DEVICE Ring(const Plan& plan, int items)
+      : plan_(plan),
+        items_(items),
+        first_(shared_memory() + plan.scratch_bytes + threadIdx.x * kChunkBytes) {}
+
+  template <typename Fetch>
+  DEVICE void start_up(Fetch fetch) const {
+#pragma unroll 1
+    for (int item = 0; item < kInFlight; ++item) {
+      if (item < items_) fetch(item, slot(item));
+      commit_copies();
+    }
+  }
+
+  template <typename Fetch, typename Use>
+  DEVICE void walk_up(Fetch fetch, Use use) const {
+    int used = 0, fetched = kInFlight % plan_.slots;
+#pragma unroll 1
+    for (int item = 0; item < items_; ++item) {
+      await_copies<kInFlight - 1>();
+      use(item, slot(used));
+      if (item + kInFlight < items_) fetch(item + kInFlight, slot(fetched));
+      commit_copies();
+      if (++used == plan_.slots) used = 0;
+      if (++fetched == plan_.slots) fetched = 0;
+    }
+  }
+
+  // Fetches, for the items that the second pass starts on, what the first has not left there.
+  template <typename Fetch>
+  DEVICE void start_down(Fetch fetch) const {
+    int index = last_slot();
+#pragma unroll 1
+    for (int count = 0; count < max(plan_.slots, kInFlight); ++count, step_down(index)) {
+      if (count < items_) fetch(items_ - 1 - count, slot(index));
+      commit_copies();
+    }
+  }
+
+  template <typename Fetch, typename Use>
+  DEVICE void walk_down(Fetch fetch, Use use) const {
+    int index = last_slot();
+#pragma unroll 1
+    for (int item = items_ - 1; item >= 0; --item, step_down(index)) {
+      await_copies<kInFlight - 1>();
+      use(item, slot(index));
+      if (item >= plan_.slots) fetch(item - plan_.slots, slot(index));
+      commit_copies();
+    }
+  }
+
+ private:
+  DEVICE char* slot(int index) const { return first_ + index * plan_.slot_bytes; }
+  DEVICE int last_slot() const { return max(items_ - 1, 0) % plan_.slots; }
+  DEVICE void step_down(int& index) const { index = (index == 0 ? plan_.slots : index) - 1; }
+
+  const Plan& plan_;
+  const int items_;
+  char* const first_;
+};
+
+}  // namespace torch_ext::batch_norm

@@ -1,0 +1,214 @@
+// What a thread does to its chunks, in each pass of forward and of backward.
+#pragma once
+
+#include "batch_norm/reduce.cuh"
+
+namespace torch_ext::batch_norm {
+
+// A slot holds a chunk of each tensor, a block's worth of chunks apart.
+template <typename T>
+DEVICE void read_staged(const char* slot, int tensor, Acc<T> (&values)[kWidth<T>]) {
+  Pack<T, kWidth<T>>::load(slot + tensor * blockDim.x * kChunkBytes).to(values);
+}
+
+DEVICE char* staged(char* slot, int tensor) { return slot + tensor * blockDim.x * kChunkBytes; }
+
+template <typename T, typename Chunks>
+class Forward {
+ public:
+  using Scalar = Acc<T>;
+  static constexpr int V = kWidth<T>, kOwn = Chunks::kChannels;
+
+  Coefficients<Scalar> coefficients[kOwn];
+
+  DEVICE Forward(const Problem& p, const Chunks& chunks)
+      : p_(p),
+        chunks_(chunks),
+        input_(p.input, chunks.channel),
+        residual_(p.residual, chunks.channel),
+        output_(p.output, chunks.channel) {}
+
+  DEVICE void fetch_for_reduce(int item, char* slot) const { input_.fetch(chunks_[item], slot); }
+
+  DEVICE void fetch_for_apply(int item, char* slot) const {
+    if (p_.residual) residual_.fetch(chunks_[item], staged(slot, 1));
+  }
+
+  // Welford's update, which loses nothing to a large mean or to an outlier.
+  DEVICE void reduce(int item, const char* slot) {
+    const Chunk chunk = chunks_[item];
+    if (!chunk.exists()) return;
+    Scalar x[V];
+    read_staged<T>(slot, 0, x);
+    if constexpr (kOwn > 1) {
+      const Scalar share = reciprocal(++count_);
+      UNROLL for (int i = 0; i < V; ++i) {
+        const Scalar distance = x[i] - mean_[i];
+        mean_[i] += distance * share;
+        squares_[i] += distance * (x[i] - mean_[i]);
+      }
+    } else {
+      if (count_ == 0) mean_[0] = widen(reinterpret_cast<const T*>(slot)[chunk.first]);
+      if (chunk.last - chunk.first < V) {
+        UNROLL for (int i = 0; i < V; ++i) x[i] =
+            i >= chunk.first && i < chunk.last ? x[i] : mean_[0];
+      }
+      Scalar sum = 0, squares = 0;
+      UNROLL for (int i = 0; i < V; ++i) {
+        const Scalar distance = x[i] - mean_[0];
+        sum += distance, squares += distance * distance;
+      }
+      count_ += chunk.last - chunk.first;
+      const Scalar shift = sum * reciprocal(count_);
+      mean_[0] += shift;
+      squares_[0] += squares - sum * shift;
+    }
+  }
+
+  template <typename Scratch>
+  DEVICE Sums sum_threads(const Scratch& scratch) const {
+    return scratch.sum_threads(
+        chunks_, count_, mean_, squares_,
+        [&](Sums& sums, int channel, Scalar count, Scalar mean, Scalar squares) {
+          if (count == 0) return;
+          add_about_pivot<double>(sums.first, sums.second, scratch.pivots()[channel], count, mean,
+                                  0, squares);
+        });
+  }
+
+  DEVICE void apply(int item, const char* slot) const {
+    const Chunk chunk = chunks_[item];
+    Scalar z[V];
+    read_staged<T>(slot, 0, z);
+    UNROLL for (int i = 0; i < V; ++i) {
+      const Coefficients<Scalar>& c = coefficients[i % kOwn];
+      z[i] = fma(z[i] - c.mean, c.scale, c.bias);
+    }
+    if (p_.residual) {
+      Scalar residual[V];
+      read_staged<T>(slot, 1, residual);
+      UNROLL for (int i = 0; i < V; ++i) z[i] += residual[i];
+      if (p_.mask) write_mask(chunk, z);
+    }
+    activate<Scalar>(p_.activation, z);
+    output_.store(chunk, z);
+  }
+
+ private:
+  // Lanes whose chunks are shorter than a byte of the mask pool their bits.
+  DEVICE void write_mask(const Chunk& chunk, const Scalar (&z)[V]) const {
+    unsigned bits = 0;
+    UNROLL for (int i = 0; i < V; ++i) bits |= unsigned(passes_gradient(p_.activation, z[i])) << i;
+    bits = chunk.exists() ? (bits << chunk.bit % 8) | 256 : 0;
+    UNROLL for (int lane = 1; lane < 8 / V; lane *= 2) bits |=
+        __shfl_xor_sync(kAllLanes, bits, lane);
+    if (bits && (V == 8 || chunk.bit % 8 == 0)) p_.mask[chunk.bit >> 3] = bits;
+  }
+
+  const Problem& p_;
+  const Chunks chunks_;
+  const Strand<T> input_, residual_, output_;
+  Scalar count_ = 0, mean_[kOwn] = {}, squares_[kOwn] = {};
+};
+
+template <typename T, typename Chunks>
+class Backward {
+ public:
+  using Scalar = Acc<T>;
+  static constexpr int V = kWidth<T>, kOwn = Chunks::kChannels;
+
+  Coefficients<Scalar> coefficients[kOwn];
+
+  DEVICE Backward(const Problem& p, const Chunks& chunks)
+      : p_(p),
+        chunks_(chunks),
+        input_(p.input, chunks.channel),
+        grad_output_(p.grad_output, chunks.channel),
+        residual_(p.residual, chunks.channel),
+        grad_input_(p.grad_input, chunks.channel),
+        grad_residual_(p.grad_residual, chunks.channel) {}
+
+  DEVICE void fetch_for_reduce(int item, char* slot) const {
+    const Chunk chunk = chunks_[item];
+    input_.fetch(chunk, slot);
+    grad_output_.fetch(chunk, staged(slot, 1));
+    if (p_.residual) residual_.fetch(chunk, staged(slot, 2));
+    if (p_.mask) copy_async<4>(mask_word(slot), p_.mask + (chunk.bit >> 5 << 2), chunk.exists());
+  }
+
+  DEVICE void fetch_for_apply(int, char*) const {}
+
+  DEVICE void reduce(int item, char* slot) {
+    const Chunk chunk = chunks_[item];
+    if (!chunk.exists()) return;
+    Scalar centred[V], g[V];
+    read(chunk, slot, centred, g);
+    if (kOwn == 1 && chunk.last - chunk.first < V) {
+      UNROLL for (int i = 0; i < V; ++i) {
+        if (i < chunk.first || i >= chunk.last) centred[i] = g[i] = 0;
+      }
+    }
+    UNROLL for (int i = 0; i < V; ++i) {
+      sum_[i % kOwn] += g[i];
+      products_[i % kOwn] += g[i] * centred[i];
+    }
+  }
+
+  template <typename Scratch>
+  DEVICE Sums sum_threads(const Scratch& scratch) const {
+    return scratch.sum_threads(
+        chunks_, 0, sum_, products_,
+        [](Sums& sums, int, Scalar, Scalar sum, Scalar products) { sums += {sum, products}; });
+  }
+
+  DEVICE void apply(int item, char* slot) const {
+    const Chunk chunk = chunks_[item];
+    Scalar centred[V], g[V];
+    read(chunk, slot, centred, g);
+    if (p_.grad_residual) grad_residual_.store(chunk, g);
+    if (!p_.grad_input) return;
+    UNROLL for (int i = 0; i < V; ++i) {
+      const Coefficients<Scalar>& c = coefficients[i % kOwn];
+      g[i] = fma(g[i], c.scale, c.offset);
+      if (p_.training) g[i] = fma(centred[i], c.slope, g[i]);
+    }
+    grad_input_.store(chunk, g);
+  }
+
+ private:
+  // The mask takes the residual's place in a slot, at 4 bytes a thread.
+  DEVICE static char* mask_word(char* slot) {
+    return staged(slot, 2) - threadIdx.x * (kChunkBytes - 4);
+  }
+
+  // The input less its mean, and the gradient before the activation.
+  DEVICE void read(const Chunk& chunk, char* slot, Scalar (&centred)[V], Scalar (&g)[V]) const {
+    read_staged<T>(slot, 0, centred);
+    read_staged<T>(slot, 1, g);
+    UNROLL for (int i = 0; i < V; ++i) centred[i] -= coefficients[i % kOwn].mean;
+    if (p_.mask) {
+      const uint32_t bits = *reinterpret_cast<const uint32_t*>(mask_word(slot)) >> (chunk.bit & 31);
+      UNROLL for (int i = 0; i < V; ++i) {
+        g[i] = bits >> i & 1 ? g[i] : blocked_gradient<Scalar>(p_.activation, g[i]);
+      }
+    } else if (p_.activation) {
+      Scalar z[V];
+      UNROLL for (int i = 0; i < V; ++i) {
+        z[i] = fma(centred[i], coefficients[i % kOwn].scale, coefficients[i % kOwn].bias);
+      }
+      if (p_.residual) {
+        Scalar residual[V];
+        read_staged<T>(slot, 2, residual);
+        UNROLL for (int i = 0; i < V; ++i) z[i] += residual[i];
+      }
+      activate_backward<Scalar>(p_.activation, z, g);
+    }
+  }
+
+  const Problem& p_;
+  const Chunks chunks_;
+  const Strand<T> input_, grad_output_, residual_, grad_input_, grad_residual_;
+  Scalar sum_[kOwn] = {}, products_[kOwn] = {};
+};
+
+}  // namespace torch_ext::batch_norm

@@ -1,0 +1,175 @@
+#include "batch_norm/plan.h"
+
+#include <cmath>
+
+#include "common/json.h"
+#include "common/memo.h"
+
+namespace torch_ext::batch_norm {
+namespace {
+
+// The cost model's unit is the time in which a multiprocessor moves one byte while all are busy.
+constexpr double kRoundCost = 50e3;    // filling the pipeline and reducing within a block
+constexpr double kBarrierCost = 60e3;  // and then across blocks
+constexpr double kFastestShare = 1.6;  // of a multiprocessor's usual bandwidth, when others idle
+constexpr double kL2Share = 150e3;     // bytes a multiprocessor finds there in the second pass
+constexpr double kL2Cost = 0.5;
+constexpr double kPieceCost = 32;     // memory moves a piece of n bytes as if it had that many more
+constexpr double kSplitAbove = 1e12;  // bytes of input past which two launches are faster
+
+constexpr int kRegisters = 128;
+
+// Bytes that each pass moves for one chunk of the input.
+struct Traffic {
+  int staged;  // in a thread's slot
+  int reread, once;
+
+  explicit Traffic(const Problem& p) {
+    const int tensors = 1 + p.backward + bool(p.residual);
+    staged = tensors * kChunkBytes + (p.backward && p.mask ? 4 : 0);
+    reread = p.reduces() && p.applies() ? (p.backward ? tensors : 1) * kChunkBytes : 0;
+    once = (tensors + p.applies() + bool(p.grad_residual)) * kChunkBytes;
+  }
+};
+
+class Search {
+ public:
+  Search(const Problem& p, const DeviceLimits& limits)
+      : p_(p), limits_(limits), traffic_(p), width_(kChunkBytes / size_of(p.dtype)) {}
+
+  Plan cheapest() {
+    if (!p_.channels_last()) {
+      try_groups_of(1);
+      return best_;
+    }
+    // A group starts on a byte of the mask, and is best a whole number of sectors.
+    const int step = std::max(8, 2 * width_), all = round_up(p_.channels, 8);
+    for (int channels = step; channels < std::min(all, 257); channels += step)
+      try_groups_of(channels);
+    if (all <= 256) try_groups_of(all);
+    return best_;
+  }
+
+ private:
+  void try_groups_of(int channels) {
+    const int groups = ceil_div(p_.channels, channels), processors = limits_.multiprocessors;
+    for (int threads = kMostThreads; threads >= std::max(channels, 64); threads /= 2) {
+      consider(channels, threads, 1, groups);
+      for (int rounds = 1; rounds <= std::min(groups, 64); ++rounds) {
+        const int at_once = ceil_div(groups, rounds);
+        if (2 * at_once <= processors) consider(channels, threads, processors / at_once, at_once);
+      }
+      if (!p_.reduces()) consider(channels, threads, ceil_div(32 * processors, groups), groups);
+    }
+  }
+
+  void consider(int channels, int threads, int parts, int groups_per_round) {
+    Plan plan{.on_gpu = true,
+              .channels_last = p_.channels_last(),
+              .channels = channels,
+              .groups = ceil_div(p_.channels, channels),
+              .parts = parts,
+              .threads = threads,
+              .groups_per_round = groups_per_round,
+              .cooperative = parts > 1 && p_.reduces(),
+              .slot_bytes = threads * traffic_.staged};
+    const bool is_huge = double(p_.count()) * p_.channels * size_of(p_.dtype) > kSplitAbove;
+    if (groups_per_round < plan.groups && (is_huge || !p_.reduces())) return;
+    if (is_huge) plan.cooperative = false;
+
+    // A plane off the 16-byte grid can touch one chunk more.
+    const int64_t ragged = p_.plane % width_ ? width_ - 1 : 0;
+    plan.chunks_per_plane = Divisor(std::max<int64_t>(ceil_div(p_.plane + ragged, width_), 1));
+    const int lanes = plan.channels_last ? channels / width_ : 1;
+    const int64_t steps = plan.channels_last ? p_.batch : p_.batch * plan.chunks_per_plane.value;
+    const int64_t items = std::max<int64_t>(ceil_div(ceil_div(steps, parts), threads / lanes), 1);
+
+    // Scratch holds two numbers for each of a thread's channels, or later a thread's Sums; and
+    // after them the counts, pivots and coefficients.
+    const int scalar = size_of(accumulator_of(p_.dtype));
+    const int parked =
+        threads * std::max<int>(plan.channels_last * 2 * width_ * scalar, sizeof(Sums));
+    plan.scratch_bytes = round_up(parked + (threads + 6 * channels) * scalar, 128);
+    const int room = (limits_.shared_per_block - plan.scratch_bytes) / plan.slot_bytes;
+    plan.slots = std::min<int64_t>({items, room, traffic_.reread ? room : kInFlight});
+    if (plan.slots < std::min<int64_t>(items, kInFlight)) return;
+    plan.shared_bytes = plan.scratch_bytes + plan.slots * plan.slot_bytes;
+
+    const double cost = cost_of(plan, items);
+    if (cost < lowest_) best_ = plan, lowest_ = cost;
+  }
+
+  double cost_of(const Plan& plan, int64_t items) const {
+    const int processors = limits_.multiprocessors;
+    const int64_t blocks = int64_t(plan.groups_per_round) * plan.parts;
+    const int64_t in_turn = ceil_div(blocks, processors);
+    const int together = std::min<int64_t>(
+        in_turn,
+        limits_.resident_blocks(plan.shared_bytes, 65536 / kRegisters / plan.threads) / processors);
+
+    // What does not stay in shared memory is read again, the most recent from L2.
+    const double spilled = double(items - plan.slots) * plan.threads * traffic_.reread;
+    const double from_l2 = std::min(spilled, kL2Share / together);
+    double bytes = double(items) * plan.threads * traffic_.once + spilled - from_l2 * (1 - kL2Cost);
+    if (plan.channels_last && plan.groups > 1) {
+      bytes *= 1 + kPieceCost / (plan.channels * size_of(p_.dtype));
+    }
+    const double share = std::min(double(processors) * in_turn / blocks,
+                                  kFastestShare * together * plan.threads / kMostThreads);
+    const double partials = p_.reduces() ? double(plan.parts) * plan.channels * sizeof(Sums) : 0;
+    const double fixed =
+        kRoundCost + (plan.parts > 1 && p_.reduces() ? kBarrierCost + partials : 0);
+    return ceil_div(plan.groups, plan.groups_per_round) *
+           (in_turn * bytes / share + ceil_div(in_turn, together) * fixed / std::sqrt(together));
+  }
+
+  const Problem& p_;
+  const DeviceLimits& limits_;
+  const Traffic traffic_;
+  const int width_;  // elements in a chunk
+  Plan best_;
+  double lowest_ = INFINITY;
+};
+
+// The split does not depend on the number of threads, so neither do the results.
+Plan plan_cpu(const Problem& p) {
+  constexpr int kTasks = 128, kWidestGroup = 1024, kSmallestPart = 256;
+  Plan plan{.channels_last = p.channels_last()};
+  plan.channels = plan.channels_last ? std::min(p.channels, kWidestGroup) : 1;
+  plan.groups = ceil_div(p.channels, plan.channels);
+  plan.parts = std::clamp<int64_t>(p.count() / kSmallestPart, 1, ceil_div(kTasks, plan.groups));
+  return plan;
+}
+
+}  // namespace
+
+Plan make_plan(const Problem& p, const DeviceLimits& limits) {
+  const Traffic traffic(p);
+  Plan plan = !limits.is_gpu()
+                  ? plan_cpu(p)
+                  : memoize(std::to_array<int64_t>({p.batch, p.plane, p.channels, size_of(p.dtype),
+                                                    p.reduces(), traffic.staged, traffic.reread,
+                                                    traffic.once, limits.multiprocessors,
+                                                    limits.shared_per_block}),
+                            [&] { return Search(p, limits).cheapest(); });
+  if (plan.groups == 0) {
+    fail("batch_norm", "expected 48 KB of shared memory or more, got ", limits.shared_per_block);
+  }
+  if (plan.parts > 1 && p.reduces()) {
+    plan.workspace_bytes = int64_t(plan.parts) * p.channels * sizeof(Sums);
+  }
+  return plan;
+}
+
+std::string to_json(const Plan& plan) {
+  JsonObject json(!plan.on_gpu ? "cpu" : plan.channels_last ? "pixels" : "planes");
+  json.add("channels", plan.channels).add("parts", plan.parts);
+  if (plan.on_gpu) {
+    json.add("rounds", ceil_div(plan.groups, plan.groups_per_round));
+    json.add("blocks", int64_t(plan.groups_per_round) * plan.parts).add("warps", plan.threads / 32);
+    json.add("stages", plan.slots).add("shared_bytes", plan.shared_bytes);
+  }
+  return json.add("workspace_bytes", plan.workspace_bytes).str();
+}
+
+}  // namespace torch_ext::batch_norm

@@ -1,0 +1,35 @@
+// How a batch norm is shared out. A plan follows from the shape, the dtype and the device.
+#pragma once
+
+#include <string>
+
+#include "batch_norm/problem.h"
+#include "common/device.h"
+#include "common/divisor.h"
+
+namespace torch_ext::batch_norm {
+
+// A GPU thread moves chunks of 16 bytes, and keeps this many of them in flight.
+constexpr int kChunkBytes = 16, kInFlight = 6, kMostThreads = 512;
+
+// Channels are cut into groups, and each group's values into parts: one for each block or task.
+struct Plan {
+  bool on_gpu = false, channels_last = false;
+  int channels = 0, groups = 0, parts = 0;
+  int64_t workspace_bytes = 0;
+
+  int threads = 0;
+  int groups_per_round = 0;  // that the grid works on at once
+  bool cooperative = false;  // parts meet at a grid barrier, rather than between two launches
+  int slots = 0;             // chunks of each tensor that a thread keeps in shared memory
+  int slot_bytes = 0, scratch_bytes = 0, shared_bytes = 0;
+  Divisor chunks_per_plane;
+};
+
+Plan make_plan(const Problem& problem, const DeviceLimits& limits);
+std::string to_json(const Plan& plan);
+
+// Defined by each library for its own device.
+void run(const Problem& problem, const Plan& plan, const Device& device);
+
+}  // namespace torch_ext::batch_norm

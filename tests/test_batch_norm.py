@@ -1,0 +1,277 @@
+"""What is peculiar to the batch norm operator."""
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
+
+from tests.cases.activation import ACTIVATIONS
+from tests.cases.batch_norm import TYPICAL, BatchNorm, norm
+from tests.checks import (
+    DTYPES,
+    H100,
+    RTX_4090,
+    assert_close,
+    check,
+    check_on_gpu,
+    copies,
+    message_of,
+    noise,
+    results,
+    short,
+    upstream_gradient,
+)
+from tests.layouts import DENSE, LAYOUTS, channels_last
+from torch_ext.functional import batch_norm
+from torch_ext.ops import batch_norm as ops
+
+dense = pytest.mark.parametrize("layout", DENSE)
+
+
+@pytest.mark.parametrize("layout", [*DENSE, "channel_slice", "channel_slice_last", "misaligned"])
+@given(
+    shape=st.tuples(st.integers(4, 9), st.integers(1, 40)),
+    plane=st.lists(st.integers(1, 12), max_size=3),
+    training=st.booleans(),
+    activation=st.sampled_from([None, *ACTIVATIONS]),
+    adds=st.booleans(),
+    dtype=st.sampled_from(DTYPES),
+)
+def test_random_shapes(layout, device, shape, plane, training, activation, adds, dtype):
+    case = norm((*shape, *plane), training, activation=activation, adds=adds)
+    check(case, device, dtype, LAYOUTS[layout])
+
+
+@dense
+@pytest.mark.parametrize(
+    "shape",
+    [(70000, 2, 3, 3), (2, 70000, 3, 3), (1, 2, 70000, 3), (1000000, 32), (64, 3, 224, 224)],
+    ids=str,
+)
+def test_one_long_axis(shape, layout, device):
+    case = norm(shape, activation="relu")
+    if device == "cuda":
+        return check_on_gpu(case, torch.float32, DENSE[layout])
+    check(case, device, torch.float32, DENSE[layout])
+
+
+@pytest.mark.cuda
+@dense
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=short)
+@pytest.mark.parametrize("shape", [(96, 200, 28, 28), (200, 58, 37, 37), (64, 2048, 7, 7)], ids=str)
+def test_more_than_fits_on_chip(shape, dtype, layout):
+    for options in [{"activation": "relu", "adds": True}, {"activation": "silu"}]:
+        for training in (True, False):
+            check_on_gpu(norm(shape, training, **options), dtype, DENSE[layout])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_over_two_billion_elements(memory_format):
+    if torch.cuda.mem_get_info()[0] < 30 << 30:
+        pytest.skip("needs 30 GiB of free GPU memory")
+    shape, case = (33, 64, 1024, 1024), norm((), activation="relu", tracks=False)
+    x = torch.empty(
+        shape, device="cuda", dtype=torch.float16, memory_format=memory_format
+    ).normal_()
+    gradient, residual = torch.randn_like(x), torch.randn_like(x)
+    found = results(case, case.ours, {"input": x.requires_grad_(), "residual": residual}, gradient)
+    last = copies({"input": x[:, -1:], "residual": residual[:, -1:]}, "cuda", torch.float64)
+    for name, exact in results(case, case.stock, last, gradient[:, -1:].double()).items():
+        assert_close(found[name][-1, -1, -8:], exact[-1, -1, -8:], name=name)
+
+
+def test_odd_strides(device):
+    def strided(*strides):
+        return lambda tensor: tensor.as_strided(tensor.shape, strides)
+
+    def transposed_crop(tensor):
+        return tensor.new_zeros(2, 64, 50)[..., :42].transpose(1, 2).copy_(tensor)
+
+    layouts = {"input": strided(6, 1, 384, 1), "grad_output": strided(6, 1, 6, 6)}
+    check(norm((64, 6, 1, 1)), device, torch.bfloat16, layouts)
+    check(norm((2, 42, 64)), device, torch.bfloat16, transposed_crop)
+
+
+@pytest.mark.parametrize("case", TYPICAL, ids=str)
+def test_fp32_parameters_with_16_bit_images(case, device):
+    arguments = copies(case.arguments(device, torch.bfloat16), device, torch.float32)
+    images = {name: t for name, t in arguments.items() if name in case.images}
+    arguments |= copies(images, device, torch.bfloat16)
+    gradient = upstream_gradient(case, arguments).bfloat16()
+    exact = results(case, case.stock, copies(arguments, "cpu", torch.float64), gradient.double())
+    for name, found in results(case, case.ours, arguments, gradient.to(device)).items():
+        assert found.dtype == arguments.get(name.removeprefix("grad_"), gradient).dtype
+        assert_close(found, exact[name], name=name)
+
+
+def normalized(x):
+    mean, var = x.new_zeros(x.size(1)), x.new_ones(x.size(1))
+    function = BatchNorm.stock if x.dtype == torch.float64 else batch_norm
+    return function(x, running_mean=mean, running_var=var, training=True, momentum=1.0), var
+
+
+@dense
+def test_large_mean(layout, device):
+    x = DENSE[layout]((1e4 + noise(8, 4, 32, 32, seed=0)).to(device, torch.float32))
+    torch.testing.assert_close(
+        normalized(x), normalized(x.double()), atol=2e-3, rtol=0, check_dtype=False
+    )
+    output, variance = normalized(torch.full_like(x, 12345678))
+    assert not output.any() and not variance.any()
+
+
+@dense
+def test_first_value_is_an_outlier(layout, device):
+    x = DENSE[layout](noise(64, 4, 64, 64, seed=0).to(device, torch.float32))
+    x[0, :, 0, 0] = torch.tensor([1e3, -1e4, 1e6, 1e8])
+    torch.testing.assert_close(
+        normalized(x), normalized(x.double()), atol=1e-6, rtol=2e-5, check_dtype=False
+    )
+
+
+@dense
+@pytest.mark.parametrize("shape", [(4, 3, 2, 2), (4, 3, 7, 7)], ids=str)
+def test_nan_stays_in_its_channel(shape, layout, device):
+    case = norm(shape, activation="relu")
+    arguments = case.arguments(device, torch.bfloat16, DENSE[layout])
+    arguments["input"].data[2, 1, -1, -1] = arguments["input"].data[1, 1, 0, 0] = torch.nan
+    found = check(case, device, torch.bfloat16, DENSE[layout], arguments=arguments)
+    assert found["output"][:, 1].isnan().all() and found["output"][:, [0, 2]].isfinite().all()
+
+
+@dense
+@pytest.mark.parametrize(("adds", "bits"), [(False, 0), (True, 1)])
+def test_saves_the_input_and_little_else(adds, bits, layout, device):
+    case, saved = norm((4, 16, 28, 28), activation="relu", adds=adds), []
+    arguments = case.arguments(device, torch.float32, DENSE[layout])
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        case.ours(**arguments, **case.keywords())
+    others = sum(t.nbytes for t in saved if t.data_ptr() != arguments["input"].data_ptr())
+    assert others * 8 / arguments["input"].numel() == pytest.approx(bits, abs=0.1)
+
+
+def test_updating_statistics_invalidates_a_graph_that_used_them(device):
+    case = TYPICAL[0]
+    arguments = case.arguments(device)
+    loss = (arguments["weight"] * arguments["running_var"]).sum()
+    case.ours(**arguments, **case.keywords())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_compiled_checkpoint_updates_statistics_as_stock_does(device):
+    case, found = TYPICAL[0], []
+    for function in (case.ours, case.stock):
+        arguments = case.arguments(device, torch.float32)
+
+        def block(input, function=function, arguments=arguments):
+            return function(**{**arguments, "input": input.sin()}, **case.keywords()).cos()
+
+        step = torch.compile(
+            lambda x, f=block: checkpoint(f, x, use_reentrant=False), fullgraph=True
+        )
+        step(arguments["input"]).sum().backward()
+        found.append([arguments["input"].grad, *(arguments[name] for name in case.buffers)])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_five_results_in_the_callers_memory(in_place, device):
+    case = norm((64, 4, 6, 6))
+    arguments = {name: t.detach() for name, t in case.arguments(device, torch.float32).items()}
+    x, mean, var, weight, bias = arguments.values()
+    exact = copies(arguments, "cpu", torch.float64)
+    out, *vectors = (torch.full_like(t, torch.nan) for t in (x, mean, mean, mean, mean))
+    vectors[2:] = (mean, var) if in_place else vectors[2:]
+    workspace = x.new_empty(ops.plan(x)["workspace_bytes"], dtype=torch.uint8)
+    ops.train_out(x, None, weight, bias, mean, var, 0.1, 1e-5, 0, 0.0, out, *vectors, workspace)
+
+    assert in_place or torch.equal(var.cpu().double(), exact["running_var"])
+    variance, centre = torch.var_mean(exact["input"], (0, 2, 3), correction=0)
+    expected = [case.stock(**exact, training=True), centre, (variance + 1e-5).rsqrt()]
+    expected += [exact[name] for name in case.buffers]
+    for found, reference in zip([out, *vectors], expected, strict=True):
+        assert_close(found, reference)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last", "sliced", "reversed_axes"])
+@pytest.mark.parametrize("shape", [(2, 8, 5, 7), (2, 1, 5, 7), (2, 8, 1, 1)], ids=str)
+def test_kernel_ops_agree_with_their_fakes(shape, layout, device):
+    tensors = norm(shape).tensors().values()
+    x, mean, var, weight, bias = (LAYOUTS[layout](t.to(device, torch.float32)) for t in tensors)
+    kernels, first = torch.ops.torch_ext, (x, x + 1, weight, bias, mean, var)
+    y, statistics, mask = kernels._batch_norm_infer(*first, 1e-5, 1, 0.0, True)
+    counter, saved = torch.tensor(0, device=device), (x, None, weight, bias, statistics, mask)
+    for op, arguments in [
+        (kernels._batch_norm_infer, (*first, 1e-5, 1, 0.0, True)),
+        (kernels._batch_norm_train, (*first, counter, None, False, 0.1, 1e-5, 1, 0.0, True)),
+        (kernels._batch_norm_moments, (x,)),
+        (kernels._batch_norm_backward, (y, *saved, None, True, 1, 0.0, 31)),
+    ]:
+        report = torch.library.opcheck(op, arguments, test_utils=["test_schema", "test_faketensor"])
+        assert set(report.values()) == {"SUCCESS"}
+
+
+def test_bad_input_raises_what_stock_raises_and_writes_nothing():
+    x, mean, var = torch.randn(2, 3, 4, 4), torch.zeros(3), torch.ones(3)
+    good = {"input": x, "running_mean": mean, "running_var": var, "training": True}
+    like_stock = [
+        {"input": x[:1, :, :1, :1]},
+        {"input": x[:, :2]},
+        {"input": x.double()},
+        {"input": x.long()},
+        {"weight": torch.ones(4)},
+        {"bias": torch.ones(3).half()},
+        {"running_mean": None, "running_var": None, "training": False},
+    ]
+    our_own = [
+        {"input": x[0, 0, 0]},
+        {"running_var": None},
+        {"eps": -1.0},
+        {"activation": "tanh"},
+        {"residual": x[:1]},
+        {"residual": x.half()},
+        {"running_var": mean},
+        {"running_mean": mean[:1].expand(3)},
+        {"momentum": None},
+    ]
+    messages = [
+        message_of(lambda bad=bad: batch_norm(**good | bad)) for bad in like_stock + our_own
+    ]
+    assert not mean.any() and (var == 1).all()
+    for bad, message in zip(like_stock, messages, strict=False):
+        with pytest.raises(ValueError if message.startswith("ValueError") else RuntimeError):
+            BatchNorm.stock(**good | bad)
+    assert_expected_inline("\n".join(messages), """""")
+
+
+def test_plans():
+    lines = [
+        " ".join(f"{name}={value}" for name, value in plan.items())
+        for shape in [(256, 256, 14, 14), (4, 16, 56, 56)]
+        for layout in DENSE.values()
+        for backward in (False, True)
+        for x in [layout(torch.empty(shape, dtype=torch.bfloat16))]
+        for plan in [ops.plan(x, backward=backward, limits=H100)]
+    ]
+    assert_expected_inline("\n".join(lines), """\
+kernel=planes channels=1 parts=1 rounds=1 blocks=256 warps=8 stages=26 shared_bytes=111744 workspace_bytes=0
+kernel=planes channels=1 parts=1 rounds=1 blocks=256 warps=16 stages=13 shared_bytes=223360 workspace_bytes=0
+kernel=pixels channels=64 parts=33 rounds=1 blocks=132 warps=16 stages=23 shared_bytes=224768 workspace_bytes=135168
+kernel=pixels channels=64 parts=33 rounds=1 blocks=132 warps=16 stages=11 shared_bytes=216576 workspace_bytes=135168
+kernel=planes channels=1 parts=1 rounds=1 blocks=16 warps=16 stages=4 shared_bytes=43136 workspace_bytes=0
+kernel=planes channels=1 parts=1 rounds=1 blocks=16 warps=16 stages=4 shared_bytes=75904 workspace_bytes=0
+kernel=pixels channels=16 parts=132 rounds=1 blocks=132 warps=8 stages=1 shared_bytes=21888 workspace_bytes=33792
+kernel=pixels channels=16 parts=132 rounds=1 blocks=132 warps=8 stages=1 shared_bytes=25984 workspace_bytes=33792""")
+
+
+@pytest.mark.parametrize("limits", [H100, RTX_4090], ids=["H100", "RTX_4090"])
+def test_tall_inputs_fill_the_gpu(limits):
+    image = torch.empty(64, 3, 224, 224)
+    for x in (torch.empty(1000000, 32), image, channels_last(image)):
+        plan = ops.plan(x, residual=True, backward=True, limits=limits)
+        assert plan["blocks"] >= 0.95 * limits[0]
+        assert plan["shared_bytes"] <= limits[1]

@@ -1,0 +1,113 @@
+"""Batch norm layers, fused with a residual and an activation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from torch_ext.ops import collectives
+from torch_ext.ops.activation import activation_code, describe_activation
+from torch_ext.ops.batch_norm import layer_batch_norm
+
+
+def normalize(
+    layer: _BatchNorm,
+    input: Tensor,
+    residual: Tensor | None,
+    activation: str | None,
+    negative_slope: float,
+) -> Tensor:
+    """Runs any stock norm layer's parameters, buffers and mode through our operator."""
+    if isinstance(input, Tensor):
+        layer._check_input_dim(input)
+    mean, var, counter, momentum = layer.running_mean, layer.running_var, None, layer.momentum
+    uses_batch = layer.training or (mean is None and var is None)
+    if layer.training and layer.track_running_stats:
+        counter = layer.num_batches_tracked
+    elif layer.training:
+        mean = var = None
+    if counter is None and momentum is None:
+        momentum = 0.0
+    group = None
+    if layer.training and isinstance(layer, torch.nn.SyncBatchNorm):
+        group = collectives.name_if_shared(layer.process_group)
+    stock_arguments = mean, var, layer.weight, layer.bias, uses_batch, momentum, layer.eps
+    return layer_batch_norm(
+        input, *stock_arguments, activation, negative_slope, residual, counter, group
+    )
+
+
+class SyncSurvivor(torch.nn.Module):
+    """A child that keeps its parent's activation through `convert_sync_batchnorm`.
+
+    That function builds a stock layer and copies the children over, which would silently drop a
+    fused activation. When it adds this child, the hook below gives the new layer `sync_class()`.
+    """
+
+    def sync_class(self) -> type[torch.nn.SyncBatchNorm]:
+        return SyncBatchNorm
+
+
+def _restore_activation(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+    if isinstance(child, SyncSurvivor) and type(parent) is torch.nn.SyncBatchNorm:
+        parent.__class__ = child.sync_class()
+
+
+torch.nn.modules.module.register_module_module_registration_hook(_restore_activation)
+
+
+class FusedActivation(SyncSurvivor):
+    """Names the activation that its parent applies."""
+
+    def __init__(self, name: str, negative_slope: float) -> None:
+        super().__init__()
+        self.name = name
+        self.negative_slope = negative_slope
+
+    def extra_repr(self) -> str:
+        return describe_activation(self.name, self.negative_slope).removeprefix(", ")
+
+
+class _Fused(_BatchNorm):
+    """Takes the stock layer's arguments, and `activation` and `negative_slope` as keywords."""
+
+    def __init__(
+        self, *args: Any, activation: str | None = None, negative_slope: float = 0.01, **kwargs: Any
+    ) -> None:
+        activation_code(f"nn.{type(self).__name__}", activation)
+        super().__init__(*args, **kwargs)
+        if activation is not None:
+            self._fused = FusedActivation(activation, negative_slope)
+
+    @property
+    def activation(self) -> str | None:
+        return self._activation_and_slope()[0]
+
+    def _activation_and_slope(self) -> tuple[str | None, float]:
+        fused = self._modules.get("_fused")
+        return (
+            (fused.name, fused.negative_slope)
+            if isinstance(fused, FusedActivation)
+            else (None, 0.0)
+        )
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Returns `activation(norm(input) + residual)`."""
+        return normalize(self, input, residual, *self._activation_and_slope())
+
+
+class BatchNorm1d(_Fused, torch.nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d`, then an optional residual and `activation`."""
+
+
+class BatchNorm2d(_Fused, torch.nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d`, then an optional residual and `activation`."""
+
+
+class BatchNorm3d(_Fused, torch.nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d`, then an optional residual and `activation`."""
+
+
+class SyncBatchNorm(_Fused, torch.nn.SyncBatchNorm):
+    """`torch.nn.SyncBatchNorm`, then an optional residual and `activation`. Runs on CPUs too."""
