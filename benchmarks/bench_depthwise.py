@@ -79,7 +79,7 @@ def rows(device: str) -> Iterator[harness.Row]:
         groups += [("fp16", IN_OTHER_DTYPES, fp16), ("fp32", IN_OTHER_DTYPES, fp32)]
         groups += [("neighbours", NEIGHBOURS, bf16), ("untuned", UNTUNED, bf16)]
     else:
-        groups = [("fp32", MODEL_LAYERS, fp32), ("bf16", MODEL_LAYERS, bf16)]
+        groups = [("fp32", MODEL_LAYERS, fp32), ("bf16", IN_OTHER_DTYPES, bf16)]
     for layout in ("last", "first"):
         for group, layers, dtype in groups:
             yield from (make_row(group, layer, dtype, layout, device) for layer in layers)

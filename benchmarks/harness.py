@@ -67,15 +67,23 @@ def _measure(row: Row, device: str, compiles: bool) -> Record:
     gradients = [torch.randn_like(row.ours(*arguments)) for arguments in sets]
     _verify(row, sets[0], gradients[0])
 
-    def time(op: Operator) -> float:
-        pairs = zip(sets, gradients, strict=True)
-        return device_time([functools.partial(forward_and_backward, op, *p) for p in pairs], device)
-
-    ours, floor = time(row.ours), copy_time(row.floor_bytes, device)
-    stock = {"eager": time(row.stock)}
+    operators = {"ours": row.ours, "eager": row.stock}
     if compiles:
         torch.compiler.reset()
-        stock["compiled"] = time(torch.compile(row.stock, dynamic=False))
+        operators["compiled"] = torch.compile(row.stock, dynamic=False)
+
+    def time_all() -> dict[str, float]:
+        times = {"floor": copy_time(row.floor_bytes, device)}
+        for name, op in operators.items():
+            pairs = zip(sets, gradients, strict=True)
+            calls = [functools.partial(forward_and_backward, op, *pair) for pair in pairs]
+            times[name] = device_time(calls, device)
+        return times
+
+    # The better of two rounds, so that a passing disturbance can neither help nor hurt anyone.
+    first, second = time_all(), time_all()
+    stock = {name: min(first[name], second[name]) for name in first}
+    floor, ours = stock.pop("floor"), stock.pop("ours")
     return {
         **{"group": row.group, "row": row.name, "floor": floor, "ours": ours, **stock},
         "efficiency": floor / ours,

@@ -5,6 +5,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -17,14 +18,28 @@ def sets_to_leave_cache(bytes_per_set: int, device: str) -> int:
     return min(max(-(-4 * cache // bytes_per_set), 1), 64)
 
 
+@functools.cache
+def _keeper() -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    torch.zeros(1, device="cuda")
+    graph.capture_end()
+    return graph
+
+
+def _graph_pool() -> Any:
+    """Graphs share one pool: handing memory back to the driver slows the kernels that follow."""
+    return _keeper().pool()
+
+
 def device_time(calls: Sequence[Call], device: str) -> float:
     """Median microseconds a call, going round `calls`. On a GPU they replay as one CUDA graph, so
     the current stream must not be the default one."""
     if device == "cpu":
-        return wall_time(lambda: [call() for call in calls], device, 1, 7) / len(calls)
+        return wall_time(lambda: [call() for call in calls], device, 1, 3) / len(calls)
     calls[0]()
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
+    graph.capture_begin(_graph_pool())
     results = [call() for call in calls]  # kept, so that each call writes to memory of its own
     graph.capture_end()
     events = [torch.cuda.Event(enable_timing=True) for _ in range(12)]

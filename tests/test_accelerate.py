@@ -132,4 +132,7 @@ def test_opens_a_model_pickled_by_the_first_release():
 
 
 def test_error_message():
-    assert_expected_inline(message_of(lambda: accelerate("resnet50")), """TypeError: torch_ext.accelerate: expected model to be a torch.nn.Module, got str""")
+    assert_expected_inline(
+        message_of(lambda: accelerate("resnet50")),
+        """TypeError: torch_ext.accelerate: expected model to be a torch.nn.Module, got str""",
+    )

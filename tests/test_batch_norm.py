@@ -245,7 +245,23 @@ def test_bad_input_raises_what_stock_raises_and_writes_nothing():
     for bad, message in zip(like_stock, messages, strict=False):
         with pytest.raises(ValueError if message.startswith("ValueError") else RuntimeError):
             BatchNorm.stock(**good | bad)
-    assert_expected_inline("\n".join(messages), """""")
+    assert_expected_inline("\n".join(messages), """\
+ValueError: torch_ext.batch_norm: Expected more than 1 value per channel when training, got input size torch.Size([1, 3, 1, 1])
+RuntimeError: torch_ext.batch_norm: expected running_mean of shape [2], got [3]
+RuntimeError: torch_ext.batch_norm: expected running_mean to be float64 like input, got float32
+RuntimeError: torch_ext.batch_norm: expected input to be float16, bfloat16, float32 or float64, got int64
+RuntimeError: torch_ext.batch_norm: expected weight of shape [3], got [4]
+RuntimeError: torch_ext.batch_norm: expected bias to be float32 like input, got float16
+RuntimeError: torch_ext.batch_norm: expected both running_mean and running_var, got neither
+RuntimeError: torch_ext.batch_norm: expected input of shape [N, C, ...], got [4]
+ValueError: torch_ext.batch_norm: expected both running_mean and running_var or neither, got only the mean
+ValueError: torch_ext.batch_norm: expected a positive eps, got -1.0
+ValueError: torch_ext.batch_norm: expected activation to be one of (None, 'relu', 'relu6', 'leaky_relu', 'silu', 'hardswish', 'gelu'), got 'tanh'
+RuntimeError: torch_ext.batch_norm: expected residual of shape [2, 3, 4, 4], got [1, 3, 4, 4]
+RuntimeError: torch_ext.batch_norm: expected residual to be float32 like input, got float16
+RuntimeError: torch_ext.batch_norm: expected running_mean to have memory of its own, got memory that overlaps running_var
+RuntimeError: torch_ext.batch_norm: expected running_mean not to overlap itself, got shape [3] with strides [0]
+TypeError: torch_ext.batch_norm: expected momentum to be a number, got None""")
 
 
 def test_plans():
@@ -257,7 +273,9 @@ def test_plans():
         for x in [layout(torch.empty(shape, dtype=torch.bfloat16))]
         for plan in [ops.plan(x, backward=backward, limits=H100)]
     ]
-    assert_expected_inline("\n".join(lines), """\
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
 kernel=planes channels=1 parts=1 rounds=1 blocks=256 warps=8 stages=26 shared_bytes=111744 workspace_bytes=0
 kernel=planes channels=1 parts=1 rounds=1 blocks=256 warps=16 stages=13 shared_bytes=223360 workspace_bytes=0
 kernel=pixels channels=64 parts=33 rounds=1 blocks=132 warps=16 stages=23 shared_bytes=224768 workspace_bytes=135168
@@ -265,7 +283,8 @@ kernel=pixels channels=64 parts=33 rounds=1 blocks=132 warps=16 stages=11 shared
 kernel=planes channels=1 parts=1 rounds=1 blocks=16 warps=16 stages=4 shared_bytes=43136 workspace_bytes=0
 kernel=planes channels=1 parts=1 rounds=1 blocks=16 warps=16 stages=4 shared_bytes=75904 workspace_bytes=0
 kernel=pixels channels=16 parts=132 rounds=1 blocks=132 warps=8 stages=1 shared_bytes=21888 workspace_bytes=33792
-kernel=pixels channels=16 parts=132 rounds=1 blocks=132 warps=8 stages=1 shared_bytes=25984 workspace_bytes=33792""")
+kernel=pixels channels=16 parts=132 rounds=1 blocks=132 warps=8 stages=1 shared_bytes=25984 workspace_bytes=33792""",
+    )
 
 
 @pytest.mark.parametrize("limits", [H100, RTX_4090], ids=["H100", "RTX_4090"])

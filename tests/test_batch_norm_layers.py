@@ -75,7 +75,9 @@ def test_stock_conversion_to_sync_keeps_the_activation():
 
 
 def test_repr():
-    assert_expected_inline(repr(nn.BatchNorm2d(4, activation="relu")._fused), """FusedActivation(activation='relu')""")
+    assert_expected_inline(
+        repr(nn.BatchNorm2d(4, activation="relu")._fused), """FusedActivation(activation='relu')"""
+    )
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])

@@ -286,14 +286,14 @@ def test_plans():
     assert_expected_inline(
         "\n".join(lines),
         """\
-kernel=mosaic_fma channels=32 across=256 strips=6 slots=2 blocks=640 warps=3 stages=4 shared_bytes=26368 workspace_bytes=0
-kernel=mosaic_fma channels=32 across=2 strips=8 slots=198 blocks=396 warps=4 stages=4 shared_bytes=42496 workspace_bytes=459360
-kernel=planes_fma channels=16 images=1 bands=4 rows=4 slots=132 blocks=528 warps=4 stages=2 shared_bytes=57248 workspace_bytes=0
-kernel=planes_fma channels=2 images=5 bands=4 rows=4 slots=18 blocks=522 warps=4 stages=2 shared_bytes=55808 workspace_bytes=41760
-kernel=mosaic_mma channels=16 across=64 strips=16 slots=1 blocks=216 warps=8 stages=3 shared_bytes=90112 workspace_bytes=0
-kernel=mosaic_mma channels=16 across=32 strips=16 slots=1 blocks=120 warps=16 stages=3 shared_bytes=155904 workspace_bytes=384000
-kernel=planes_mma channels=4 images=4 bands=2 rows=7 slots=11 blocks=1056 warps=4 stages=2 shared_bytes=21248 workspace_bytes=0
-kernel=planes_mma channels=4 images=8 bands=1 rows=14 slots=4 blocks=384 warps=4 stages=2 shared_bytes=68736 workspace_bytes=307200""",
+kernel=mosaic_fma channels=64 across=256 strips=5 slots=2 blocks=384 warps=5 stages=4 shared_bytes=44544 workspace_bytes=0
+kernel=mosaic_fma channels=64 across=4 strips=5 slots=88 blocks=264 warps=5 stages=4 shared_bytes=54272 workspace_bytes=612480
+kernel=planes_fma channels=4 images=3 bands=5 rows=3 slots=44 blocks=660 warps=4 stages=1 shared_bytes=24736 workspace_bytes=0
+kernel=planes_fma channels=4 images=3 bands=3 rows=5 slots=44 blocks=660 warps=4 stages=1 shared_bytes=43600 workspace_bytes=102080
+kernel=mosaic_mma channels=16 across=7 strips=16 slots=5 blocks=120 warps=16 stages=2 shared_bytes=65536 workspace_bytes=0
+kernel=mosaic_mma channels=16 across=7 strips=16 slots=5 blocks=120 warps=16 stages=2 shared_bytes=131072 workspace_bytes=384000
+kernel=planes_mma channels=4 images=8 bands=1 rows=14 slots=5 blocks=480 warps=4 stages=1 shared_bytes=28880 workspace_bytes=0
+kernel=planes_mma channels=4 images=8 bands=1 rows=14 slots=4 blocks=384 warps=4 stages=1 shared_bytes=42448 workspace_bytes=307200""",
     )
 
 

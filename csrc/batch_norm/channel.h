@@ -37,32 +37,34 @@ class Channel {
 
   Channel() = default;
 
+  // Only starts the loads: on a GPU they arrive together, behind the first pass.
   KERNEL_CODE Channel(const Problem& p, int index) : index_(index) {
-    const auto read = [&](const View& view, Scalar otherwise) {
-      return view ? load_parameter<T>(view, index * view.n) : otherwise;
+    const auto read = [&](RawParameter<T>& raw, const View& view) {
+      if (view) raw.load(view, index * view.n);
     };
-    weight_ = read(p.weight, 1), bias_ = read(p.bias, 0);
-    mean_ = read(p.backward ? p.mean : p.running_mean, 0);
-    spread_ = read(p.backward ? p.invstd : p.running_var, 1);
+    read(weight_, p.weight), read(bias_, p.bias);
+    read(mean_, p.backward ? p.mean : p.running_mean);
+    read(spread_, p.backward ? p.invstd : p.running_var);
+    if (!p.backward && p.count() > 0) pivot_.load(p.input, index * p.input.c);
   }
 
-  KERNEL_CODE static Scalar pivot(const Problem& p, int index) {
-    return p.count() > 0 ? load_parameter<T>(p.input, index * p.input.c) : 0;
-  }
+  KERNEL_CODE Scalar pivot(const Problem& p) const { return pivot_.value(p.input); }
 
   // What backward's first pass needs to recompute the activation.
-  KERNEL_CODE Coefficients<Scalar> saved() const { return {mean_, spread_ * weight_, bias_, 0, 0}; }
+  KERNEL_CODE Coefficients<Scalar> saved(const Problem& p) const {
+    return coefficients(p, mean_.value(p.mean), spread_.value(p.invstd));
+  }
 
   // Of all the threads that finish one channel, exactly one `publishes` its results.
-  KERNEL_CODE Coefficients<Scalar> finish_forward(const Problem& p, Sums sums, Scalar pivot,
+  KERNEL_CODE Coefficients<Scalar> finish_forward(const Problem& p, Sums sums,
                                                   bool publishes) const {
-    Moments moments{1, mean_, spread_};
+    Moments moments{1, mean_.value(p.running_mean), spread_.value(p.running_var)};
     if (p.imported) {
       moments = merge_ranks(p);
     } else if (p.training) {
       const double count = p.count(), shift = count > 0 ? sums.first / count : 0;
       const double squares = sums.second - sums.first * shift;
-      moments = {count, pivot + shift, squares < 0 ? 0 : squares};
+      moments = {count, pivot(p) + shift, squares < 0 ? 0 : squares};
     }
     const double variance = moments.count > 0 ? moments.second / moments.count : 0;
     const Scalar mean = moments.first, invstd = 1 / sqrt(variance + p.eps);
@@ -71,21 +73,22 @@ class Channel {
       write(p.mean, mean), write(p.invstd, invstd);
       if (p.training) update_running_statistics(p, moments);
     }
-    return {mean, invstd * weight_, bias_, 0, 0};
+    return coefficients(p, mean, invstd);
   }
 
   KERNEL_CODE Coefficients<Scalar> finish_backward(const Problem& p, Sums sums,
                                                    bool publishes) const {
     Moments moments{double(p.count()), sums.first, sums.second};
     if (p.imported) moments = imported(p, 0);
+    const double invstd = spread_.value(p.invstd);
     if (publishes) {
       export_moments(p, moments);
-      write(p.grad_weight, sums.second * spread_), write(p.grad_bias, sums.first);
+      write(p.grad_weight, sums.second * invstd), write(p.grad_bias, sums.first);
     }
-    Coefficients<Scalar> result = saved();
+    Coefficients<Scalar> result = saved(p);
     if (p.training) {
       const double share = -result.scale / moments.count;
-      result.slope = share * moments.second * spread_ * spread_;
+      result.slope = share * moments.second * invstd * invstd;
       result.offset = share * moments.first;
     }
     return result;
@@ -95,6 +98,11 @@ class Channel {
   struct Moments {
     double count, first, second;
   };
+
+  KERNEL_CODE Coefficients<Scalar> coefficients(const Problem& p, Scalar mean,
+                                                Scalar invstd) const {
+    return {mean, p.weight ? invstd * weight_.value(p.weight) : invstd, bias_.value(p.bias), 0, 0};
+  }
 
   KERNEL_CODE void write(const View& view, double value) const {
     if (view) store_parameter<T>(view, index_ * view.n, value);
@@ -128,15 +136,17 @@ class Channel {
   // A cumulative counter is raised only once every channel has read it.
   KERNEL_CODE void update_running_statistics(const Problem& p, const Moments& moments) const {
     if (p.counter && !p.cumulative && index_ == 0) ++*p.counter;
-    if (moments.count < 2) return write(p.next_mean, mean_), write(p.next_var, spread_);
+    const double mean = mean_.value(p.running_mean), variance = spread_.value(p.running_var);
+    if (moments.count < 2) return write(p.next_mean, mean), write(p.next_var, variance);
     const double momentum = p.cumulative ? 1.0 / (*p.counter + 1) : p.momentum;
-    write(p.next_mean, (1 - momentum) * mean_ + momentum * moments.first);
-    write(p.next_var, (1 - momentum) * spread_ + momentum * moments.second / (moments.count - 1));
+    write(p.next_mean, (1 - momentum) * mean + momentum * moments.first);
+    write(p.next_var, (1 - momentum) * variance + momentum * moments.second / (moments.count - 1));
   }
 
   int index_;
-  Scalar weight_, bias_;
-  Scalar mean_, spread_;  // forward: running mean and variance; backward: saved mean and invstd
+  RawParameter<T> weight_, bias_, pivot_;
+  RawParameter<T> mean_,
+      spread_;  // forward: running mean and variance; backward: saved mean and invstd
 };
 
 // Where a piecewise-linear activation has slope 1: the mask's bit. NaN counts as PyTorch counts it.

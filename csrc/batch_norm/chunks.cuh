@@ -9,20 +9,24 @@ namespace torch_ext::batch_norm {
 template <typename T>
 constexpr int kWidth = kChunkBytes / sizeof(T);
 
-// Elements [first, last) of a chunk exist; none do if first >= last.
-struct Chunk {
+// Elements [first, last) of a chunk exist; none do if first >= last. With kWhole, the common case,
+// it is all or none, addresses are aligned and strides are small.
+template <typename T, bool kWhole>
+struct ChunkOf {
   unsigned image;
   int element;  // from the start of the thread's channel in that image
   int first, last;
   int64_t bit;  // of the mask
 
   DEVICE bool exists() const { return first < last; }
+  DEVICE bool is_partial() const { return !kWhole && last - first < kWidth<T>; }
 };
 
 // Channels-last. A thread keeps one chunk's worth of channels, and the block walks down the pixels.
-template <typename T>
+template <typename T, bool kWhole>
 class PixelChunks {
  public:
+  using Chunk = ChunkOf<T, kWhole>;
   static constexpr int kChannels = kWidth<T>;
 
   const int lanes, members;  // threads across the group's channels, and threads on each channel
@@ -54,9 +58,10 @@ class PixelChunks {
 
 // Channels-first. The block walks one channel's planes in chunks that are aligned in a dense
 // tensor, so the first and last of a plane may be partly another's.
-template <typename T>
+template <typename T, bool kWhole>
 class PlaneChunks {
  public:
+  using Chunk = ChunkOf<T, kWhole>;
   static constexpr int kChannels = 1;
 
   const int local_channel = 0, channel;
@@ -74,10 +79,14 @@ class PlaneChunks {
   DEVICE Chunk operator[](int item) const {
     const int index = begin_ + threadIdx.x + item * blockDim.x, plane = p_.plane;
     const unsigned image = per_plane_.quotient(index);
+    const int64_t bit = 8 * (channel * p_.batch * p_.mask_pitch()) + int64_t(index) * kWidth<T>;
+    if (kWhole)
+      return {image, int(unsigned(index) * kWidth<T> - image * plane), 0,
+              index < end_ ? kWidth<T> : 0, bit};
     const int skew = (image * p_.channels + channel) * plane % kWidth<T>;
     const int element = (index - image * per_plane_.value) * kWidth<T> - skew;
     return {image, element, max(-element, 0), index < end_ ? min(plane - element, kWidth<T>) : 0,
-            8 * (channel * p_.batch * p_.mask_pitch()) + int64_t(index) * kWidth<T>};
+            bit};
   }
 
  private:
@@ -89,8 +98,19 @@ class PlaneChunks {
 // One tensor's memory from a thread's first channel on.
 template <typename T>
 class Strand {
+  using Chunk = ChunkOf<T, false>;
+
  public:
   DEVICE Strand(const View& view, int channel) : view_(view), start_(view.at<T>(0, channel)) {}
+
+  DEVICE void fetch(const ChunkOf<T, true>& chunk, char* slot) const {
+    copy_async<16>(slot, address_of(chunk), chunk.exists());
+  }
+
+  DEVICE void store(const ChunkOf<T, true>& chunk, const Acc<T> (&values)[kWidth<T>]) const {
+    const auto pack = Pack<T, kWidth<T>>::from(values);
+    if (chunk.exists()) pack.store(address_of(chunk));
+  }
 
   // Whatever does not exist is left as it was.
   DEVICE void fetch(const Chunk& chunk, char* slot) const {
@@ -106,7 +126,7 @@ class Strand {
   DEVICE void store(const Chunk& chunk, const Acc<T> (&values)[kWidth<T>]) const {
     T* to = address_of(chunk);
     const auto pack = Pack<T, kWidth<T>>::from(values);
-    if (misalignment(to) == 0 && chunk.last - chunk.first == kWidth<T>) return pack.store(to);
+    if (misalignment(to) == 0 && !chunk.is_partial()) return pack.store(to);
     if (!chunk.exists()) return;
     uint32_t words[4];
     memcpy(words, &pack, sizeof words);
@@ -121,6 +141,11 @@ class Strand {
   }
   DEVICE static int misalignment(const T* address) {
     return reinterpret_cast<uintptr_t>(address) % kChunkBytes;
+  }
+
+  DEVICE char* address_of(const ChunkOf<T, true>& chunk) const {
+    return reinterpret_cast<char*>(start_ + unsigned(chunk.element)) +
+           uint64_t(chunk.image) * unsigned(view_.n * sizeof(T));
   }
 
   DEVICE T* address_of(const Chunk& chunk) const {
@@ -156,7 +181,7 @@ class Ring {
   DEVICE Ring(const Plan& plan, int items)
       : plan_(plan),
         items_(items),
-        first_(shared_memory() + plan.scratch_bytes + threadIdx.x * kChunkBytes) {}
+        first_(pinned(plan.scratch_bytes + threadIdx.x * kChunkBytes)) {}
 
   template <typename Fetch>
   DEVICE void start_up(Fetch fetch) const {
@@ -205,13 +230,12 @@ class Ring {
   }
 
  private:
-  DEVICE char* slot(int index) const { return first_ + index * plan_.slot_bytes; }
+  DEVICE char* slot(int index) const { return shared_memory() + first_ + index * plan_.slot_bytes; }
   DEVICE int last_slot() const { return max(items_ - 1, 0) % plan_.slots; }
   DEVICE void step_down(int& index) const { index = (index == 0 ? plan_.slots : index) - 1; }
 
   const Plan& plan_;
-  const int items_;
-  char* const first_;
+  const int items_, first_;
 };
 
 }  // namespace torch_ext::batch_norm

@@ -1,9 +1,10 @@
 // The CPU kernels.
 //
-// A task is one part of one group of channels, and walks it in short strips of vectors. A
-// channels-last strip is one vector of channels down a few pixels; a channels-first strip runs
-// along a plane, with the same channel in every lane. Strips sum in the accumulator type, and are
-// added up in double.
+// A task is one part of one group of channels, and walks it in strips of adjacent elements: the
+// group's channels of one pixel, or a stretch of one plane with the same channel in every lane.
+// Each step of the arithmetic is one tight loop over a strip, so that no option is tested per
+// vector. Sums are kept in the accumulator type for a short while, and then added up in double.
+#include <span>
 #include <vector>
 
 #include "batch_norm/plan.h"
@@ -15,269 +16,286 @@
 namespace torch_ext::batch_norm {
 namespace {
 
-constexpr int kStripPixels = 16, kStripElements = 512;
+constexpr int kPixelsPerFlush = 256;
 
-template <typename T>
 struct Strip {
-  int entry;  // of the task's vectors of channels
-  int channel;
-  int64_t image, element;
-  int vectors, last_lanes;
-  int64_t bit, bit_step;
-  bool across_channels;
-
-  INLINE int lanes(int i) const {
-    return across_channels || i == vectors - 1 ? last_lanes : kLanes<T>;
-  }
+  int64_t image, element, bit;
+  int length;
 };
 
-// A strip's vectors in one tensor.
+// All channels' coefficients, a vector of channels to an entry.
 template <typename T>
-class Strand {
+class Table {
  public:
-  INLINE Strand(const View& view, const Strip<T>& strip)
-      : strip_(strip),
-        start_(view.at<T>(strip.image, strip.channel) + strip.element),
-        step_(strip.across_channels ? view.n : kLanes<T>) {}
+  static constexpr int L = kLanes<T>;
 
-  INLINE Vec<T> operator[](int i) const {
-    __builtin_prefetch(start_ + (i + kStripPixels) * step_, 0, 2);
-    return load(start_ + i * step_, strip_.lanes(i));
+  explicit Table(int channels) : entries_(ceil_div(channels, L)) {}
+
+  void set(int channel, const Coefficients<Acc<T>>& from) {
+    Coefficients<Vec<T>>& to = entries_[channel / L];
+    const int lane = channel % L;
+    to.mean[lane] = from.mean, to.scale[lane] = from.scale, to.bias[lane] = from.bias;
+    to.slope[lane] = from.slope, to.offset[lane] = from.offset;
   }
-  INLINE void set(int i, Vec<T> values) const {
-    store(start_ + i * step_, values, strip_.lanes(i));
+
+  const Coefficients<Vec<T>>* from(int channel) const { return &entries_[channel / L]; }
+
+  Coefficients<Vec<T>> in_every_lane(int channel) const {
+    const auto pick = [&](const Vec<T>& values) { return splat<Vec<T>>(values[channel % L]); };
+    const Coefficients<Vec<T>>& c = *from(channel);
+    return {pick(c.mean), pick(c.scale), pick(c.bias), pick(c.slope), pick(c.offset)};
   }
 
  private:
-  const Strip<T>& strip_;
-  T* const start_;
-  const int64_t step_;
+  std::vector<Coefficients<Vec<T>>> entries_;
 };
 
-template <typename T>
+template <typename T, bool kChannelsLast>
 class Task {
  public:
   using Scalar = Acc<T>;
   using V = Vec<T>;
-  static constexpr int L = kLanes<T>;
+  static constexpr int L = kLanes<T>, kMostVectors = kStripElements / L;
 
-  Task(const Problem& p, const Plan& plan, int64_t index)
-      : p_(p),
-        plan_(plan),
-        part_(index % plan.parts),
-        first_channel_(index / plan.parts * plan.channels),
-        channels_(std::min(plan.channels, p.channels - first_channel_)),
-        coefficients_(ceil_div(channels_, L)) {}
+  const int part, first_channel, channels;
+
+  Task(const Problem& p, const Plan& plan, const Table<T>& table, int64_t index)
+      : part(index % plan.parts),
+        first_channel(index / plan.parts * plan.channels),
+        channels(std::min(plan.channels, p.channels - first_channel)),
+        p_(p),
+        parts_(plan.parts),
+        table_(table) {}
 
   // Fills `sums` for the group's channels.
-  void reduce(Sums* sums) {
-    struct Lanes {
-      double first[L], second[L], pivot[L];
-    };
-    std::vector<Lanes> totals(coefficients_.size());
-    for_each_lane([&](int channel, int entry, int lane) {
-      totals[entry].pivot[lane] = Channel<T>::pivot(p_, channel);
-    });
-    if (p_.backward) set_coefficients([&](int channel) { return Channel<T>(p_, channel).saved(); });
-
-    for_each_strip([&](const Strip<T>& strip) {
-      Lanes& total = totals[strip.entry];
-      V first{}, second{};
-      if (p_.backward) {
-        for_each_gradient(strip, [&](int i, V centred, V g) {
-          first += existing(strip, i, g), second += existing(strip, i, g * centred);
-        });
-        for (int l = 0; l < L; ++l) total.first[l] += first[l], total.second[l] += second[l];
-        return;
-      }
-      const Strand<T> input(p_.input, strip);
-      const V shift = strip.vectors > 3 ? median(input[0], input[1], input[2]) : input[0];
-      V count{};
-      for (int i = 0; i < strip.vectors; ++i) {
-        const V distance = existing(strip, i, input[i] - shift);
-        first += distance, second += distance * distance, count += existing(strip, i, V{} + 1);
-      }
-      for (int l = 0; l < L; ++l) {
-        add_about_pivot<double>(total.first[l], total.second[l], total.pivot[l], count[l], shift[l],
-                                first[l], second[l]);
-      }
-    });
-    std::fill_n(sums, channels_, Sums{});
-    for_each_lane([&](int channel, int entry, int lane) {
-      sums[channel - first_channel_] += {totals[entry].first[lane], totals[entry].second[lane]};
-    });
+  void reduce(Sums* sums) const {
+    std::fill_n(sums, channels, Sums{});
+    if (p_.backward) return sum_gradients(sums);
+    kChannelsLast ? measure_pixels(sums) : measure_planes(*sums);
   }
 
-  void apply(const Coefficients<Scalar>* all) {
-    set_coefficients([&](int channel) { return all[channel]; });
-    for_each_strip(
-        [&](const Strip<T>& strip) { p_.backward ? apply_backward(strip) : apply_forward(strip); });
+  void apply() const {
+    const auto c = coefficients();
+    if (p_.backward) return for_each_strip([&](const Strip& strip) { apply_backward(strip, c); });
+    for_each_strip([&](const Strip& strip) { apply_forward(strip, c); });
   }
-
-  int first_channel() const { return first_channel_; }
-  int channels() const { return channels_; }
-  int part() const { return part_; }
 
  private:
-  // A shift for the sums that one outlier cannot spoil.
-  INLINE static V median(V a, V b, V c) {
-    const V low = a < b ? a : b, high = a < b ? b : a;
-    return c < low ? low : c > high ? high : c;
-  }
-
-  INLINE static V existing(const Strip<T>& strip, int i, V values) {
-    return strip.lanes(i) == L ? values : select_by_bits((1u << strip.lanes(i)) - 1, values, V{});
-  }
-
-  template <typename Body>
-  void for_each_lane(Body body) const {
-    for (int i = 0; i < (plan_.channels_last ? channels_ : L); ++i) {
-      body(first_channel_ + (plan_.channels_last ? i : 0), i / L, i % L);
+  // A function from a strip's vector to its coefficients.
+  auto coefficients() const {
+    if constexpr (kChannelsLast) {
+      return [entries = table_.from(first_channel)](int i) -> auto& { return entries[i]; };
+    } else {
+      return [same = table_.in_every_lane(first_channel)](int) -> auto& { return same; };
     }
-  }
-
-  template <typename Of>
-  void set_coefficients(Of of) {
-    for_each_lane([&](int channel, int entry, int lane) {
-      const Coefficients<Scalar> from = of(channel);
-      Coefficients<V>& to = coefficients_[entry];
-      to.mean[lane] = from.mean, to.scale[lane] = from.scale, to.bias[lane] = from.bias;
-      to.slope[lane] = from.slope, to.offset[lane] = from.offset;
-    });
   }
 
   template <typename Body>
   INLINE void for_each_strip(Body body) const {
-    const int64_t pitch = 8 * p_.mask_pitch();
-    if (plan_.channels_last) {
-      const Share<int64_t> pixels(p_.batch, plan_.parts, part_);
-      for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel += kStripPixels) {
-        const int count = std::min<int64_t>(kStripPixels, pixels.end - pixel);
-        for (int i = 0; i < channels_; i += L) {
-          const int channel = first_channel_ + i;
-          body(Strip<T>{i / L, channel, pixel, 0, count, std::min(L, channels_ - i),
-                        pixel * pitch + channel, pitch, true});
-        }
-      }
-      return;
-    }
-    const int64_t per_plane = ceil_div(p_.plane, kStripElements);
-    const Share<int64_t> strips(p_.batch * per_plane, plan_.parts, part_);
-    for (int64_t index = strips.begin; index < strips.end; ++index) {
-      const int64_t image = index / per_plane, element = index % per_plane * kStripElements;
-      const int length = std::min<int64_t>(kStripElements, p_.plane - element);
-      body(Strip<T>{0, first_channel_, image, element, ceil_div(length, L), (length - 1) % L + 1,
-                    (image * p_.channels + first_channel_) * pitch + element, L, false});
+    const int64_t pitch = 8 * p_.mask_pitch(), per_plane = ceil_div(p_.plane, kStripElements);
+    const Share<int64_t> strips(p_.batch * per_plane, parts_, part);
+    for (int64_t i = strips.begin; i < strips.end; ++i) {
+      const int64_t image = kChannelsLast ? i : i / per_plane;
+      const int64_t element = kChannelsLast ? 0 : i % per_plane * kStripElements;
+      body(kChannelsLast
+               ? Strip{image, 0, image * pitch + first_channel, channels}
+               : Strip{image, element, (image * p_.channels + first_channel) * pitch + element,
+                       int(std::min<int64_t>(kStripElements, p_.plane - element))});
     }
   }
 
-  // A vector's bits lie within one byte, or are two whole bytes. Bytes are filled from the low end.
-  INLINE void write_mask(const Strip<T>& strip, int i, unsigned bits) const {
-    const int64_t bit = strip.bit + i * strip.bit_step;
-    uint8_t* byte = p_.mask + (bit >> 3);
-    byte[0] = L < 8 && bit & 7 ? byte[0] | bits << (bit & 7) : bits;
-    if (L > 8 && strip.lanes(i) > 8) byte[1] = bits >> 8;
-  }
-
-  INLINE unsigned read_mask(const Strip<T>& strip, int i) const {
-    const int64_t bit = strip.bit + i * strip.bit_step;
-    const uint8_t* byte = p_.mask + (bit >> 3);
-    return L > 8 ? byte[0] | byte[1] << 8 : byte[0] >> (bit & 7);
-  }
-
-  INLINE void apply_forward(const Strip<T>& strip) const {
-    const Strand<T> input(p_.input, strip), residual(p_.residual, strip), output(p_.output, strip);
-    const Coefficients<V> c = coefficients_[strip.entry];
-    for (int i = 0; i < strip.vectors; ++i) {
-      V z[] = {(input[i] - c.mean) * c.scale + c.bias};
-      if (p_.residual) z[0] += residual[i];
-      if (p_.mask) write_mask(strip, i, lane_bits(passes_gradient(p_.activation, z[0])));
-      activate<Scalar>(p_.activation, z);
-      output.set(i, z[0]);
-    }
-  }
-
-  // Calls `body` with the input less its mean, and the gradient before the activation.
+  // Calls `body(i, vector)` for a strip of a tensor. `filler` stands in for lanes past its end.
   template <typename Body>
-  INLINE void for_each_gradient(const Strip<T>& strip, Body body) const {
-    const Strand<T> input(p_.input, strip), residual(p_.residual, strip);
-    const Strand<T> grad_output(p_.grad_output, strip);
-    const Coefficients<V> c = coefficients_[strip.entry];
-    for (int i = 0; i < strip.vectors; ++i) {
-      const V centred = input[i] - c.mean;
-      V g[] = {grad_output[i]};
-      if (p_.mask) {
-        g[0] = select_by_bits(read_mask(strip, i), g[0],
-                              blocked_gradient<Scalar>(p_.activation, g[0]));
-      } else {
-        V z[] = {centred * c.scale + c.bias};
-        if (p_.residual) z[0] += residual[i];
-        activate_backward<Scalar>(p_.activation, z, g);
-      }
-      body(i, centred, g[0]);
-    }
+  INLINE void read(const View& view, const Strip& strip, Body body, V filler = V{}) const {
+    const T* start = view.at<T>(strip.image, first_channel) + strip.element;
+    const int whole = strip.length / L, rest = strip.length % L;
+    for (int i = 0; i < whole; ++i) body(i, load(start + i * L));
+    if (rest) body(whole, select_by_bits((1u << rest) - 1, load(start + whole * L, rest), filler));
   }
 
-  INLINE void apply_backward(const Strip<T>& strip) const {
-    const Strand<T> grad_input(p_.grad_input, strip), grad_residual(p_.grad_residual, strip);
-    const Coefficients<V> c = coefficients_[strip.entry];
-    for_each_gradient(strip, [&](int i, V centred, V g) {
-      if (p_.grad_residual) grad_residual.set(i, g);
-      const V direct = g * c.scale + c.offset;
-      if (p_.grad_input) grad_input.set(i, p_.training ? centred * c.slope + direct : direct);
+  template <typename Value>
+  INLINE void write(const View& view, const Strip& strip, Value value) const {
+    T* start = view.at<T>(strip.image, first_channel) + strip.element;
+    const int whole = strip.length / L, rest = strip.length % L;
+    for (int i = 0; i < whole; ++i) store(start + i * L, value(i));
+    if (rest) store(start + whole * L, value(whole), rest);
+  }
+
+  // Welford's update, which loses nothing to a large mean or to an outlier.
+  void measure_pixels(Sums* sums) const {
+    V mean[kMostVectors] = {}, squares[kMostVectors] = {};
+    int count = 0;
+    const auto flush = [&] {
+      for (int c = 0; c < channels && count > 0; ++c) {
+        add_about_pivot<double>(sums[c].first, sums[c].second, pivot(c), count, mean[c / L][c % L],
+                                0, squares[c / L][c % L]);
+      }
+      std::fill_n(mean, kMostVectors, V{}), std::fill_n(squares, kMostVectors, V{}), count = 0;
+    };
+    for_each_strip([&](const Strip& strip) {
+      const Scalar share = Scalar(1) / ++count;
+      read(p_.input, strip, [&](int i, V x) {
+        const V distance = x - mean[i];
+        mean[i] += distance * share;
+        squares[i] += distance * (x - mean[i]);
+      });
+      if (count == kPixelsPerFlush) flush();
+    });
+    flush();
+  }
+
+  // Sums about the median of three of a strip's values, which one outlier cannot spoil.
+  void measure_planes(Sums& sums) const {
+    for_each_strip([&](const Strip& strip) {
+      const T* x = p_.input.at<T>(strip.image, first_channel) + strip.element;
+      const Scalar a = load_one(x), b = load_one(x + strip.length / 2),
+                   c = load_one(x + strip.length - 1);
+      const Scalar shift = std::max(std::min(a, b), std::min(std::max(a, b), c));
+      V sum{}, squares{};
+      const auto add = [&](int, V x) { sum += x - shift, squares += (x - shift) * (x - shift); };
+      read(p_.input, strip, add, splat<V>(shift));
+      add_about_pivot<double>(sums.first, sums.second, pivot(0), strip.length, shift, lane_sum(sum),
+                              lane_sum(squares));
     });
   }
 
-  const Problem p_;  // a copy, which no store through the mask can be thought to change
-  const Plan& plan_;
-  const int part_, first_channel_, channels_;
-  std::vector<Coefficients<V>> coefficients_;
+  Scalar pivot(int channel) const {
+    return table_.from(first_channel + channel)->mean[(first_channel + channel) % L];
+  }
+
+  void sum_gradients(Sums* sums) const {
+    const auto c = coefficients();
+    V first[kMostVectors] = {}, second[kMostVectors] = {}, centred[kMostVectors], g[kMostVectors];
+    int count = 0;
+    const auto flush = [&] {
+      for (int i = 0; i < channels && kChannelsLast; ++i) {
+        sums[i] += {first[i / L][i % L], second[i / L][i % L]};
+      }
+      for (int i = 0; i < kMostVectors; ++i) {
+        if (!kChannelsLast) *sums += {lane_sum(first[i]), lane_sum(second[i])};
+        first[i] = second[i] = V{};
+      }
+      count = 0;
+    };
+    for_each_strip([&](const Strip& strip) {
+      const int vectors = read_gradient(strip, c, centred, g);
+      for (int i = 0; i < vectors; ++i) first[i] += g[i], second[i] += g[i] * centred[i];
+      if (++count == kPixelsPerFlush) flush();
+    });
+    flush();
+  }
+
+  template <typename Of>
+  INLINE void apply_forward(const Strip& strip, const Of& c) const {
+    V z[kMostVectors];
+    const int vectors = ceil_div(strip.length, L);
+    read(p_.input, strip, [&](int i, V x) { z[i] = (x - c(i).mean) * c(i).scale + c(i).bias; });
+    if (p_.residual) read(p_.residual, strip, [&](int i, V residual) { z[i] += residual; });
+    if (p_.mask) {
+      uint8_t bits[kStripElements / 8] = {};
+      for (int i = 0; i < vectors; ++i) {
+        const unsigned lanes = lane_bits(passes_gradient(p_.activation, z[i]));
+        bits[i * L / 8] |= lanes << i * L % 8;
+        if (L > 8) bits[i * L / 8 + 1] = lanes >> 8;
+      }
+      std::copy_n(bits, ceil_div(strip.length, 8), p_.mask + strip.bit / 8);
+    }
+    activate<Scalar>(p_.activation, std::span(z, vectors));
+    write(p_.output, strip, [&](int i) { return z[i]; });
+  }
+
+  // Gives the input less its mean, and the gradient before the activation.
+  template <typename Of>
+  INLINE int read_gradient(const Strip& strip, const Of& c, V* centred, V* g) const {
+    const size_t vectors = ceil_div(strip.length, L);
+    V z[kMostVectors];
+    read(p_.input, strip, [&](int i, V x) {
+      centred[i] = x - c(i).mean;
+      z[i] = centred[i] * c(i).scale + c(i).bias;
+    });
+    read(p_.grad_output, strip, [&](int i, V gradient) { g[i] = gradient; });
+    if (p_.residual) read(p_.residual, strip, [&](int i, V residual) { z[i] += residual; });
+    if (p_.mask) {
+      const uint8_t* bits = p_.mask + strip.bit / 8;
+      for (size_t i = 0; i < vectors; ++i) {
+        const unsigned lanes =
+            L > 8 ? bits[2 * i] | bits[2 * i + 1] << 8 : bits[i * L / 8] >> i * L % 8;
+        g[i] = select_by_bits(lanes, g[i], blocked_gradient<Scalar>(p_.activation, g[i]));
+      }
+    } else {
+      activate_backward<Scalar>(p_.activation, std::span(z, vectors), std::span(g, vectors));
+    }
+    return vectors;
+  }
+
+  template <typename Of>
+  INLINE void apply_backward(const Strip& strip, const Of& c) const {
+    V centred[kMostVectors], g[kMostVectors];
+    read_gradient(strip, c, centred, g);
+    if (p_.grad_residual) write(p_.grad_residual, strip, [&](int i) { return g[i]; });
+    if (!p_.grad_input) return;
+    write(p_.grad_input, strip, [&, training = p_.training](int i) {
+      const V direct = g[i] * c(i).scale + c(i).offset;
+      return training ? centred[i] * c(i).slope + direct : direct;
+    });
+  }
+
+  const Problem& p_;
+  const int parts_;
+  const Table<T>& table_;
 };
 
-template <typename T>
+template <typename T, bool kChannelsLast>
 void normalize(const Problem& p, const Plan& plan) {
-  using Work = Task<T>;
-  std::vector<Coefficients<Acc<T>>> coefficients(p.channels);
-  const auto finish = [&](int index, Sums sums) {
-    const Channel<T> channel(p, index);
-    coefficients[index] = p.backward
-                              ? channel.finish_backward(p, sums, true)
-                              : channel.finish_forward(p, sums, Channel<T>::pivot(p, index), true);
+  using Work = Task<T, kChannelsLast>;
+
+  // For the first pass, the table holds the saved statistics or, as the mean, the pivot.
+  Table<T> table(p.channels);
+  std::vector<Channel<T>> channels;
+  for (int i = 0; i < p.channels; ++i) {
+    const Channel<T>& channel = channels.emplace_back(p, i);
+    table.set(i, p.backward ? channel.saved(p) : Coefficients<Acc<T>>{channel.pivot(p)});
+  }
+  const auto finish = [&](int i, Sums sums) {
+    table.set(i, p.backward ? channels[i].finish_backward(p, sums, true)
+                            : channels[i].finish_forward(p, sums, true));
   };
-  const auto for_each_task = [&](auto body) {
+  const auto for_each_task = [&](const std::function<void(const Work&)>& body) {
     parallel_for(int64_t(plan.groups) * plan.parts, 2.0 * p.count() * p.channels,
                  [&](int64_t begin, int64_t end) {
-                   for (int64_t index = begin; index < end; ++index) body(Work(p, plan, index));
+                   for (int64_t i = begin; i < end; ++i) body(Work(p, plan, table, i));
                  });
   };
 
   // A task that has whole channels applies them at once, while they are in its cache.
   if (plan.parts == 1) {
-    return for_each_task([&](Work task) {
-      std::vector<Sums> sums(task.channels());
+    return for_each_task([&](const Work& task) {
+      std::vector<Sums> sums(task.channels);
       if (p.reduces()) task.reduce(sums.data());
-      for (int i = 0; i < task.channels(); ++i) finish(task.first_channel() + i, sums[i]);
-      if (p.applies()) task.apply(coefficients.data());
+      for (int i = 0; i < task.channels; ++i) finish(task.first_channel + i, sums[i]);
+      if (p.applies()) task.apply();
     });
   }
   const auto partial = [&](int64_t part, int channel) {
     return p.workspace + part * p.channels + channel;
   };
+  std::vector<Sums> totals(p.channels);
   if (p.reduces()) {
-    for_each_task([&](Work task) { task.reduce(partial(task.part(), task.first_channel())); });
+    for_each_task([&](const Work& task) { task.reduce(partial(task.part, task.first_channel)); });
+    for (int part = 0; part < plan.parts; ++part) {
+      for (int i = 0; i < p.channels; ++i) totals[i] += *partial(part, i);
+    }
   }
-  for (int channel = 0; channel < p.channels; ++channel) {
-    Sums sums{};
-    for (int part = 0; part < plan.parts && p.reduces(); ++part) sums += *partial(part, channel);
-    finish(channel, sums);
-  }
-  if (p.applies()) for_each_task([&](Work task) { task.apply(coefficients.data()); });
+  for (int i = 0; i < p.channels; ++i) finish(i, totals[i]);
+  if (p.applies()) for_each_task([&](const Work& task) { task.apply(); });
 }
 
 }  // namespace
 
 void run(const Problem& p, const Plan& plan, const Device&) {
-  dispatch_dtype(p.dtype, [&]<typename T>(T) { normalize<T>(p, plan); });
+  dispatch_dtype(p.dtype, [&]<typename T>(T) {
+    plan.channels_last ? normalize<T, true>(p, plan) : normalize<T, false>(p, plan);
+  });
   if (p.cumulative) ++*p.counter;
 }
 

@@ -4,6 +4,8 @@
 // shared memory, meets the group's other blocks at a grid barrier, and applies the result, starting
 // with the values that are still on chip. Where all channels are too much for the chip, the grid
 // takes the groups in rounds.
+#include <array>
+
 #include "batch_norm/passes.cuh"
 #include "common/launch.cuh"
 
@@ -15,14 +17,15 @@ struct Phases {
   bool reduces, finishes;
 };
 
-template <typename T, bool kChannelsLast, bool kBackward>
+template <typename T, bool kChannelsLast, bool kWhole, bool kBackward>
 __global__ void __launch_bounds__(kMostThreads, 1)
     normalize(const __grid_constant__ Problem p, const __grid_constant__ Plan plan,
               const Phases phases) {
-  using Chunks = std::conditional_t<kChannelsLast, PixelChunks<T>, PlaneChunks<T>>;
+  using Chunks = std::conditional_t<kChannelsLast, PixelChunks<T, kWhole>, PlaneChunks<T, kWhole>>;
   using Passes = std::conditional_t<kBackward, Backward<T, Chunks>, Forward<T, Chunks>>;
   const Scratch<T, kChannelsLast> scratch(plan);
   const int part = blockIdx.x / plan.groups_per_round;
+  await_previous_kernel();
 
 #pragma unroll 1
   for (int first_group = 0; first_group < plan.groups; first_group += plan.groups_per_round) {
@@ -55,14 +58,13 @@ __global__ void __launch_bounds__(kMostThreads, 1)
         passes.coefficients[i] = scratch.coefficients()[chunks.local_channel + i];
       }
     };
-    const Acc<T> pivot = !kBackward && in_charge ? Channel<T>::pivot(p, own_channel) : 0;
 
     Sums sums{};
     if (phases.reduces) {
-      if constexpr (kBackward) share_coefficients(channel.saved());
+      if constexpr (kBackward) share_coefficients(channel.saved(p));
       ring.walk_up(fetch_for_reduce, [&](int item, char* slot) { passes.reduce(item, slot); });
       if (!kBackward && applies && p.residual) ring.start_down(fetch_for_apply);
-      if (in_charge) scratch.pivots()[threadIdx.x] = pivot;
+      if (!kBackward && in_charge) scratch.pivots()[threadIdx.x] = channel.pivot(p);
       sums = passes.sum_threads(scratch);
       if (plan.parts > 1 && in_charge) p.workspace[int64_t(part) * p.channels + own_channel] = sums;
       if (!phases.finishes) return;
@@ -73,7 +75,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     Coefficients<Acc<T>> own{};
     if (in_charge) {
       own = kBackward ? channel.finish_backward(p, sums, part == 0)
-                      : channel.finish_forward(p, sums, pivot, part == 0);
+                      : channel.finish_forward(p, sums, part == 0);
     }
     share_coefficients(own);
     if (applies) ring.walk_down(fetch_all, [&](int item, char* slot) { passes.apply(item, slot); });
@@ -83,14 +85,26 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 
 __global__ void count_batch(int64_t* counter) { ++*counter; }
 
+bool has_whole_chunks(const Problem& p) {
+  const auto fits = [&](int64_t elements) {
+    return elements * size_of(p.dtype) % kChunkBytes == 0;
+  };
+  return fits(p.channels_last() ? p.channels : p.plane) &&
+         std::ranges::all_of(std::array{p.input, p.residual, p.output, p.grad_output, p.grad_input,
+                                        p.grad_residual},
+                             [&](const View& view) {
+                               return is_aligned(view.data, kChunkBytes) && fits(view.n) &&
+                                      view.n < (1 << 28) && (p.channels_last() || fits(view.c));
+                             });
+}
+
 template <auto kKernel>
 void launch_phases(const Problem& p, Plan plan, const Device& device) {
-  Grid grid{int64_t(plan.groups_per_round) * plan.parts, plan.threads, plan.shared_bytes};
+  Grid grid{int64_t(plan.groups_per_round) * plan.parts, plan.threads, plan.shared_bytes, true};
   if (plan.parts == 1 || !p.reduces()) {
     return launch<kKernel>(device, grid, p, plan, Phases{p.reduces(), true});
   }
-  if (plan.cooperative &&
-      try_cooperative_launch<kKernel>(device, grid, p, plan, Phases{true, true})) {
+  if (try_cooperative_launch<kKernel>(device, grid, p, plan, Phases{true, true})) {
     return;
   }
   plan.groups_per_round = plan.groups;
@@ -103,10 +117,12 @@ void launch_phases(const Problem& p, Plan plan, const Device& device) {
 
 void run(const Problem& p, const Plan& plan, const Device& device) {
   dispatch_dtype(p.dtype, [&]<typename T>(T) {
-    dispatch_value<false, true>(plan.channels_last, [&]<typename ChannelsLast>(ChannelsLast) {
-      if (p.backward)
-        return launch_phases<normalize<T, ChannelsLast::value, true>>(p, plan, device);
-      launch_phases<normalize<T, ChannelsLast::value, false>>(p, plan, device);
+    dispatch_value<false, true>(plan.channels_last, [&]<typename Last>(Last) {
+      dispatch_value<false, true>(has_whole_chunks(p), [&]<typename Whole>(Whole) {
+        constexpr bool kLast = Last::value, kWhole = Whole::value && sizeof(T) < 8;
+        if (p.backward) return launch_phases<normalize<T, kLast, kWhole, true>>(p, plan, device);
+        launch_phases<normalize<T, kLast, kWhole, false>>(p, plan, device);
+      });
     });
   });
   if (p.cumulative) launch<count_batch>(device, {1, 1}, p.counter);

@@ -17,6 +17,7 @@ template <typename T, typename Chunks>
 class Forward {
  public:
   using Scalar = Acc<T>;
+  using Chunk = typename Chunks::Chunk;
   static constexpr int V = kWidth<T>, kOwn = Chunks::kChannels;
 
   Coefficients<Scalar> coefficients[kOwn];
@@ -49,7 +50,7 @@ class Forward {
       }
     } else {
       if (count_ == 0) mean_[0] = widen(reinterpret_cast<const T*>(slot)[chunk.first]);
-      if (chunk.last - chunk.first < V) {
+      if (chunk.is_partial()) {
         UNROLL for (int i = 0; i < V; ++i) x[i] =
             i >= chunk.first && i < chunk.last ? x[i] : mean_[0];
       }
@@ -115,6 +116,7 @@ template <typename T, typename Chunks>
 class Backward {
  public:
   using Scalar = Acc<T>;
+  using Chunk = typename Chunks::Chunk;
   static constexpr int V = kWidth<T>, kOwn = Chunks::kChannels;
 
   Coefficients<Scalar> coefficients[kOwn];
@@ -143,7 +145,7 @@ class Backward {
     if (!chunk.exists()) return;
     Scalar centred[V], g[V];
     read(chunk, slot, centred, g);
-    if (kOwn == 1 && chunk.last - chunk.first < V) {
+    if (kOwn == 1 && chunk.is_partial()) {
       UNROLL for (int i = 0; i < V; ++i) {
         if (i < chunk.first || i >= chunk.last) centred[i] = g[i] = 0;
       }

@@ -14,8 +14,8 @@ constexpr double kBarrierCost = 60e3;  // and then across blocks
 constexpr double kFastestShare = 1.6;  // of a multiprocessor's usual bandwidth, when others idle
 constexpr double kL2Share = 150e3;     // bytes a multiprocessor finds there in the second pass
 constexpr double kL2Cost = 0.5;
-constexpr double kPieceCost = 32;     // memory moves a piece of n bytes as if it had that many more
-constexpr double kSplitAbove = 1e12;  // bytes of input past which two launches are faster
+constexpr double kLinePieceCost = 16;  // for pieces that are whole cache lines
+constexpr double kPieceCost = 64;  // memory moves a piece of n bytes as if it had that many more
 
 constexpr int kRegisters = 128;
 
@@ -71,11 +71,8 @@ class Search {
               .parts = parts,
               .threads = threads,
               .groups_per_round = groups_per_round,
-              .cooperative = parts > 1 && p_.reduces(),
               .slot_bytes = threads * traffic_.staged};
-    const bool is_huge = double(p_.count()) * p_.channels * size_of(p_.dtype) > kSplitAbove;
-    if (groups_per_round < plan.groups && (is_huge || !p_.reduces())) return;
-    if (is_huge) plan.cooperative = false;
+    if (groups_per_round < plan.groups && !p_.reduces()) return;
 
     // A plane off the 16-byte grid can touch one chunk more.
     const int64_t ragged = p_.plane % width_ ? width_ - 1 : 0;
@@ -112,7 +109,8 @@ class Search {
     const double from_l2 = std::min(spilled, kL2Share / together);
     double bytes = double(items) * plan.threads * traffic_.once + spilled - from_l2 * (1 - kL2Cost);
     if (plan.channels_last && plan.groups > 1) {
-      bytes *= 1 + kPieceCost / (plan.channels * size_of(p_.dtype));
+      const int piece = plan.channels * size_of(p_.dtype);
+      bytes *= 1 + (piece % 128 ? kPieceCost : kLinePieceCost) / piece;
     }
     const double share = std::min(double(processors) * in_turn / blocks,
                                   kFastestShare * together * plan.threads / kMostThreads);
@@ -133,11 +131,17 @@ class Search {
 
 // The split does not depend on the number of threads, so neither do the results.
 Plan plan_cpu(const Problem& p) {
-  constexpr int kTasks = 128, kWidestGroup = 1024, kSmallestPart = 256;
-  Plan plan{.channels_last = p.channels_last()};
-  plan.channels = plan.channels_last ? std::min(p.channels, kWidestGroup) : 1;
+  constexpr int kTasks = 64, kSmallestPart = 128;
+  Plan plan{.channels_last = p.channels_last(), .channels = 1};
+  if (plan.channels_last) {
+    plan.channels = round_up(ceil_div(p.channels, ceil_div(p.channels, kStripElements)), 16);
+  }
   plan.groups = ceil_div(p.channels, plan.channels);
-  plan.parts = std::clamp<int64_t>(p.count() / kSmallestPart, 1, ceil_div(kTasks, plan.groups));
+
+  // Whole channels stay in cache between the passes. A power of two shares out well among threads.
+  const bool has_enough = plan.groups >= kTasks / 4 && p.count() * plan.channels < (1 << 18);
+  const int most = has_enough ? 1 : ceil_div(kTasks, plan.groups);
+  plan.parts = std::bit_floor(uint64_t(std::clamp<int64_t>(p.count() / kSmallestPart, 1, most)));
   return plan;
 }
 

@@ -12,6 +12,9 @@ namespace torch_ext::batch_norm {
 // A GPU thread moves chunks of 16 bytes, and keeps this many of them in flight.
 constexpr int kChunkBytes = 16, kInFlight = 6, kMostThreads = 512;
 
+// The most adjacent elements that a CPU task works on at once.
+constexpr int kStripElements = 512;
+
 // Channels are cut into groups, and each group's values into parts: one for each block or task.
 struct Plan {
   bool on_gpu = false, channels_last = false;
@@ -20,7 +23,6 @@ struct Plan {
 
   int threads = 0;
   int groups_per_round = 0;  // that the grid works on at once
-  bool cooperative = false;  // parts meet at a grid barrier, rather than between two launches
   int slots = 0;             // chunks of each tensor that a thread keeps in shared memory
   int slot_bytes = 0, scratch_bytes = 0, shared_bytes = 0;
   Divisor chunks_per_plane;

@@ -14,11 +14,13 @@ HOST_DEVICE V clamp_0_6(V x) {
   return x < zero ? zero : x > six ? six : x;
 }
 
-// Replaces each of `values` by its activation. The switch stays outside the element loop.
-template <typename Scalar, typename V, int kCount>
-HOST_DEVICE void activate(const Activation& activation, V (&values)[kCount]) {
+// Replaces each of `values`, an array or a span, by its activation. The switch stays outside the
+// element loop.
+template <typename Scalar, typename Values>
+HOST_DEVICE void activate(const Activation& activation, Values&& values) {
+  using V = std::remove_reference_t<decltype(values[0])>;
   const auto each = [&](auto function) {
-    UNROLL for (int i = 0; i < kCount; ++i) values[i] = function(values[i]);
+    UNROLL_ON_GPU for (V& value : values) value = function(value);
   };
   const V zero{};
   switch (activation.kind) {
@@ -37,11 +39,13 @@ HOST_DEVICE void activate(const Activation& activation, V (&values)[kCount]) {
 }
 
 // Multiplies each of `gradients` by the activation's derivative at the matching one of `inputs`.
-template <typename Scalar, typename V, int kCount>
-HOST_DEVICE void activate_backward(const Activation& activation, const V (&inputs)[kCount],
-                                   V (&gradients)[kCount]) {
+template <typename Scalar, typename Inputs, typename Gradients>
+HOST_DEVICE void activate_backward(const Activation& activation, const Inputs& inputs,
+                                   Gradients&& gradients) {
+  using V = std::remove_reference_t<decltype(gradients[0])>;
   const auto each = [&](auto function) {
-    UNROLL for (int i = 0; i < kCount; ++i) gradients[i] = function(inputs[i], gradients[i]);
+    const V* input = &inputs[0];
+    UNROLL_ON_GPU for (V& gradient : gradients) gradient = function(*input++, gradient);
   };
   const V zero{};
   switch (activation.kind) {

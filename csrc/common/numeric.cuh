@@ -119,11 +119,20 @@ DEVICE void store_parameter(const View& view, int64_t offset, Acc<T> value) {
   }
 }
 
-DEVICE float reciprocal(float x) { return __fdividef(1, x); }
+// One instruction each. CUDA's own intrinsics spend four more on subnormal results.
+DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE double reciprocal(double x) { return 1 / x; }
-DEVICE float exponential(float x) { return __expf(x); }
+DEVICE float exponential(float x) { return power_of_two(x * 1.44269504f); }
 DEVICE double exponential(double x) { return exp(x); }
-DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+DEVICE float sigmoid(float x) { return reciprocal(1 + exponential(-x)); }
 DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 DEVICE float normal_cdf(float x) { return 0.5f + 0.5f * erff(x * 0.70710678f); }
 DEVICE double normal_cdf(double x) { return 0.5 + 0.5 * erf(x * 0.7071067811865476); }

@@ -15,20 +15,21 @@ DEVICE char* shared_memory() {
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Starts a copy of 4 or 16 bytes to shared memory. Unless `present`, it writes zeros and reads
-// nothing.
-template <int kBytes>
+// nothing. kWholeLine has L2 fetch the surrounding 128 bytes, for blocks that share them.
+template <int kBytes, bool kWholeLine = false>
 DEVICE void copy_async(void* shared, const void* global, bool present) {
-  if constexpr (kBytes == 16) {
-    asm volatile(
-        "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
-        "  cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(shared_address(shared)),
-        "l"(global), "r"(uint32_t(present)));
+#define TORCH_EXT_COPY(instruction)                                           \
+  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0; " instruction \
+               " [%0], [%1], %3, absent; }" ::"r"(shared_address(shared)),    \
+               "l"(global), "r"(uint32_t(present)), "n"(kBytes))
+  if constexpr (kBytes == 4) {
+    TORCH_EXT_COPY("cp.async.ca.shared.global");
+  } else if constexpr (kWholeLine) {
+    TORCH_EXT_COPY("cp.async.cg.shared.global.L2::128B");
   } else {
-    asm volatile(
-        "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
-        "  cp.async.ca.shared.global [%0], [%1], 4, absent; }" ::"r"(shared_address(shared)),
-        "l"(global), "r"(uint32_t(present)));
+    TORCH_EXT_COPY("cp.async.cg.shared.global");
   }
+#undef TORCH_EXT_COPY
 }
 
 // Starts a copy of the first `bytes` of a 16-byte chunk; the rest becomes zero.

@@ -139,6 +139,22 @@ INLINE void store(T* address, Vec<T> values, int64_t count, int64_t stride = 1) 
   }
 }
 
+template <typename T>
+INLINE Acc<T> load_one(const T* address) {
+  if constexpr (sizeof(T) == 2) {
+    return widen(T{}, HalfWords{address->bits})[0];
+  } else {
+    return *address;
+  }
+}
+
+template <typename V>
+INLINE auto lane_sum(V values) {
+  auto sum = values[0];
+  UNROLL for (int i = 1; i < int(sizeof values / sizeof sum); ++i) sum += values[i];
+  return sum;
+}
+
 // The values that storing as T would leave.
 template <typename T>
 INLINE Vec<T> rounded(Vec<T> values) {
@@ -168,14 +184,25 @@ void store_parameters(const View& view, int64_t offset, Vec<T> values, int64_t c
   }
 }
 
+// The CPU's side of the type of this name in numeric.cuh.
 template <typename T>
-Acc<T> load_parameter(const View& view, int64_t offset) {
-  return load_parameters<T>(view, offset, 1, 1)[0];
-}
+struct RawParameter {
+  Acc<T> held = 0;
+
+  void load(const View& view, int64_t offset) {
+    held = view.dtype == DType::float32 ? static_cast<const float*>(view.data)[offset]
+                                        : load_one(static_cast<const T*>(view.data) + offset);
+  }
+  Acc<T> value(const View&) const { return held; }
+};
 
 template <typename T>
 void store_parameter(const View& view, int64_t offset, Acc<T> value) {
-  store_parameters<T>(view, offset, Vec<T>{value}, 1, 1);
+  if (view.dtype == DType::float32) {
+    static_cast<float*>(view.data)[offset] = value;
+  } else {
+    store(static_cast<T*>(view.data) + offset, Vec<T>{value}, 1);
+  }
 }
 
 // The result of a vector comparison as one bit a lane.

@@ -1,5 +1,7 @@
 #include "common/tensor.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 
 namespace torch_ext {
@@ -28,6 +30,19 @@ ScalarType scalar_type_of(DType dtype) {
   constexpr ScalarType kTypes[] = {ScalarType::Half, ScalarType::BFloat16, ScalarType::Float,
                                    ScalarType::Double};
   return kTypes[int(dtype)];
+}
+
+// A large CPU tensor is fresh memory, and faulting it in 4 KB at a time can take longer than the
+// kernel that fills it.
+void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const auto start = reinterpret_cast<uintptr_t>(tensor.data_ptr());
+  const uintptr_t first = round_up(start, kHugePage);
+  const uintptr_t last = (start + tensor.numel() * tensor.element_size()) / kHugePage * kHugePage;
+  if (first + kHugePage < last)
+    madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
 }
 
 // Dimensions of more than one element, fastest first.
@@ -238,7 +253,9 @@ Tensor Argument::allocate(const Ints& sizes, const Ints& strides, int32_t dtype_
                                device_index, &handle) != AOTI_TORCH_SUCCESS) {
     fail(op, "out of memory on ", device_name(), " for a tensor of shape ", Listed{sizes});
   }
-  return Tensor(handle);
+  Tensor tensor(handle);
+  if (device_type == aoti_torch_device_type_cpu()) prefer_huge_pages(tensor);
+  return tensor;
 }
 
 Tensor Argument::allocate(const Ints& sizes, const Ints& strides, DType dtype) const {

@@ -1,10 +1,12 @@
 // The CPU kernels, for every filter, layout and dtype.
 //
-// A task takes one slot's share of the batch's bands of rows, for up to 64 channels. It stages a
-// band one vector of channels at a time, so lanes never meet and every tap is a whole-vector FMA.
+// A task takes one slot's share of the batch's bands of rows, for one group of channels. It stages
+// a band a few vectors of channels at a time, so lanes never meet and every tap is a whole-vector
+// FMA.
 #include <numeric>
 
 #include "common/parallel.h"
+#include "depthwise/cpu_arithmetic.h"
 #include "depthwise/panel.h"
 #include "depthwise/plan.h"
 
@@ -12,62 +14,6 @@
 
 namespace torch_ext::depthwise {
 namespace {
-
-// Enough independent sums to hide the latency of an FMA, and few enough for 16 registers.
-constexpr int kMostSums = 10;
-
-// Covers [0, count) by calls of `body<kSize>(first)`, with sizes as equal as they can be.
-template <typename Body>
-INLINE void in_blocks(int64_t count, Body body) {
-  const int64_t blocks = ceil_div(count, kMostSums);
-  if (blocks == 0) return;
-  const int64_t size = count / blocks, longer = count % blocks;
-  for (int64_t block = 0, first = 0; block < blocks; first += size + (block < longer), ++block) {
-    dispatch_value<1, 2, 3, 4, 5, 6, 7, 8, 9, kMostSums>(
-        size + (block < longer), [&](auto kSize) { body.template operator()<kSize>(first); });
-  }
-}
-
-template <typename V>
-struct Tap {
-  V weight;
-  int64_t offset;  // in the source panel
-};
-
-// target[i * target_step] = (itself or `start`) + the sum of weight * source[i * step + offset].
-// kStep is `step` where that is 1 or 2, and 0 otherwise.
-template <int kStep, typename V>
-void convolve_row(const std::vector<Tap<V>>& taps, const V* source, int64_t step, const V* start,
-                  V* target, int64_t target_step, int64_t count) {
-  if (kStep) step = kStep;
-  in_blocks(count, [&]<int kSize>(int64_t first) {
-    V sums[kSize];
-    V* const results = target + first * target_step;
-    UNROLL for (int i = 0; i < kSize; ++i) sums[i] = start ? *start : results[i * target_step];
-    for (const Tap<V>& tap : taps) {
-      const V* pixels = source + first * step + tap.offset;
-      UNROLL for (int i = 0; i < kSize; ++i) sums[i] += tap.weight * pixels[i * step];
-    }
-    UNROLL for (int i = 0; i < kSize; ++i) results[i * target_step] = sums[i];
-  });
-}
-
-// sums[tap] += the sum of gradient[i] * source[i * step + the tap's offset].
-template <typename V>
-void correlate_row(const std::vector<Tap<V>>& taps, const V* source, int64_t step,
-                   const V* gradient, int64_t count, V* sums) {
-  in_blocks(taps.size(), [&]<int kSize>(int64_t first) {
-    V products[kSize] = {};
-    const V* pixels[kSize];
-    UNROLL for (int i = 0; i < kSize; ++i) pixels[i] = source + taps[first + i].offset;
-    for (int64_t column = 0; column < count; ++column) {
-      UNROLL for (int i = 0; i < kSize; ++i) {
-        products[i] += gradient[column] * pixels[i][column * step];
-      }
-    }
-    UNROLL for (int i = 0; i < kSize; ++i) sums[first + i] += products[i];
-  });
-}
 
 int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
 
@@ -90,24 +36,34 @@ class Worker {
  public:
   using V = Vec<T>;
 
-  Worker(const Problem& p, const Plan& plan) : p_(p), plan_(plan), entries_(p.taps() + 1) {}
+  Worker(const Problem& p, const Plan& plan)
+      : p_(p),
+        plan_(plan),
+        entries_(p.taps() + 1),
+        input_columns_(read_by(p.w, {0, p.w.output})),
+        gradient_columns_(reading(p.w, {0, p.w.input}, {0, p.w.output})) {
+    list_taps();
+  }
 
   void run_task(int64_t task) {
-    const int slot = task / plan_.channel_groups;
-    const int first = task % plan_.channel_groups * plan_.channels;
+    const int slot = task % plan_.slots;
+    const int first = task / plan_.slots * plan_.channels;
     const int last = std::min(first + plan_.channels, p_.channels);
 
-    // A filter's lanes are input channels, so a multiplier gives each vector several filters.
-    const auto for_each_filter = [&](auto body) {
-      int64_t index = 0;
-      for (int channel = first; channel < last; channel += kLanes<T>) {
-        for (int copy = 0; copy < p_.multiplier; ++copy, index += entries_) {
-          body(Filter{channel, std::min(kLanes<T>, last - channel), copy, index});
+    // Lanes are input channels, so a multiplier gives each of them several filters.
+    const auto for_each_filter = [&](int depth, auto body) {
+      const int64_t vectors = ceil_div(last - first, kLanes<T>);
+      for (int channel = first; channel < last; channel += depth) {
+        for (int copy = 0; copy < p_.multiplier; ++copy) {
+          const int64_t index = (copy * vectors + (channel - first) / kLanes<T>)*entries_;
+          body(Filter{channel, std::min(depth, last - channel), copy, index});
         }
       }
     };
-    parameters_.clear();
-    for_each_filter([&](const Filter& filter) { load_filter(filter); });
+    if (std::exchange(loaded_channel_, first) != first) {
+      parameters_.resize(ceil_div(last - first, kLanes<T>) * p_.multiplier * entries_);
+      for_each_filter(kLanes<T>, [&](const Filter& filter) { load_filter(filter); });
+    }
     gradients_.assign(p_.needs_parameter_gradients() ? parameters_.size() : 0, V{});
 
     const int64_t bands = ceil_div(p_.h.output, plan_.cpu_rows);
@@ -115,13 +71,13 @@ class Worker {
     for (int64_t band = share.begin; band < share.end; ++band) {
       const int64_t image = band / bands, top = band % bands * plan_.cpu_rows;
       const Interval rows = Interval{top, top + plan_.cpu_rows}.clipped(p_.h.output);
-      for_each_filter([&](const Filter& filter) {
+      for_each_filter(plan_.cpu_depth, [&](const Filter& filter) {
         p_.backward ? backward(filter, image, rows) : forward(filter, image, rows);
       });
     }
 
     if (gradients_.empty()) return;
-    for_each_filter([&](const Filter& filter) {
+    for_each_filter(kLanes<T>, [&](const Filter& filter) {
       Acc<T>* sums = p_.partial_sums<Acc<T>>(slot, out_channel(filter));
       for (int i = 0; i < entries_; ++i) {
         store(sums + i, gradients_[filter.index + i], filter.lanes, p_.multiplier * entries_);
@@ -132,8 +88,36 @@ class Worker {
  private:
   struct Filter {
     int channel, lanes, copy;
-    int64_t index;  // into parameters_ and gradients_
+    int64_t index;  // into parameters_ and gradients_, where its layers follow one another
+
+    int layers() const { return ceil_div(lanes, kLanes<T>); }
   };
+
+  // Inputs whose coordinates agree modulo the stride meet the same taps, so the gradient of each
+  // such phase is a convolution of stride 1 over the output gradient.
+  struct Phase {
+    int row, column;
+    std::vector<Tap> taps;
+  };
+
+  void list_taps() {
+    const Axis &h = p_.h, &w = p_.w;
+    for (int tap = 0; tap < p_.taps(); ++tap) {
+      const int r = tap / w.filter * h.dilation, s = tap % w.filter * w.dilation;
+      taps_.push_back({r * input_columns_.size() + s, tap});
+    }
+    for (int row = 0; p_.grad_input && row < std::min(h.input, h.stride); ++row) {
+      for (int column = 0; column < std::min(w.input, w.stride); ++column) {
+        Phase& phase = phases_.emplace_back(Phase{row, column, {}});
+        for (int tap = 0; tap < p_.taps(); ++tap) {
+          const int r = row + h.pad - tap / w.filter * h.dilation;
+          const int s = column + w.pad - tap % w.filter * w.dilation;
+          if (r % h.stride != 0 || s % w.stride != 0) continue;
+          phase.taps.push_back({r / h.stride * gradient_columns_.size() + s / w.stride, tap});
+        }
+      }
+    }
+  }
 
   int out_channel(const Filter& filter) const {
     return filter.channel * p_.multiplier + filter.copy;
@@ -161,11 +145,12 @@ class Worker {
 
   // An fp32 parameter of a 16-bit layer is rounded first, as autocast would have done.
   void load_filter(const Filter& filter) {
+    V* entry = &parameters_[filter.index];
     const auto append = [&](const View& view, int r, int s) {
       const int64_t offset = view.offset(out_channel(filter), 0, r, s);
-      parameters_.push_back(
-          view ? rounded<T>(load_parameters<T>(view, offset, filter.lanes, view.n * p_.multiplier))
-               : V{});
+      *entry++ =
+          (view ? rounded<T>(load_parameters<T>(view, offset, filter.lanes, view.n * p_.multiplier))
+                : V{});
     };
     for (int r = 0; r < p_.h.filter; ++r) {
       for (int s = 0; s < p_.w.filter; ++s) append(p_.weight, r, s);
@@ -173,39 +158,32 @@ class Worker {
     append(p_.bias, 0, 0);
   }
 
-  // Stages the inputs under `rows` of the output, and lists where each tap falls among them.
   void stage_inputs(const Filter& filter, int64_t image, Interval rows) {
-    if (filter.copy == 0) {
-      inputs_.cover(read_by(p_.h, rows), read_by(p_.w, {0, p_.w.output}));
-      inputs_.read(input_slab(p_.input, filter, image));
-    }
-    taps_.clear();
-    for (int64_t r = 0; r < p_.h.filter; ++r) {
-      for (int64_t s = 0; s < p_.w.filter; ++s) {
-        taps_.push_back({parameters_[filter.index + r * p_.w.filter + s],
-                         r * p_.h.dilation * inputs_.pitch() + s * p_.w.dilation});
-      }
-    }
+    if (filter.copy > 0) return;
+    inputs_.cover(filter.layers(), read_by(p_.h, rows), input_columns_);
+    inputs_.read(input_slab(p_.input, filter, image));
   }
 
-  const V* inputs_under(int64_t row) { return inputs_.at(row * p_.h.stride - p_.h.pad, -p_.w.pad); }
+  // Where the window of each output in `rows` starts.
+  Lattice<V> windows(int layer, Interval rows) {
+    return {inputs_.at(layer, read_by(p_.h, rows).begin, -p_.w.pad), p_.h.stride * inputs_.pitch(),
+            p_.w.stride};
+  }
 
   void forward(const Filter& filter, int64_t image, Interval rows) {
     stage_inputs(filter, image, rows);
-    const Slab<T> output = output_slab(p_.output, filter, image);
-    outputs_.cover(rows, {0, p_.w.output});
-    const auto convolve = p_.w.stride == 1   ? convolve_row<1, V>
-                          : p_.w.stride == 2 ? convolve_row<2, V>
-                                             : convolve_row<0, V>;
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      V* results = outputs_.at(row, 0);
-      convolve(taps_, inputs_under(row), p_.w.stride, &parameters_[filter.index + p_.taps()],
-               results, 1, p_.w.output);
-      for (int i = 0; p_.activation && i < p_.w.output; ++i) {
-        activate<Acc<T>>(p_.activation, reinterpret_cast<V(&)[1]>(results[i]));
-      }
+    outputs_.cover(filter.layers(), rows, {0, p_.w.output});
+    const auto kernel = p_.w.stride == 1   ? convolve<1, V>
+                        : p_.w.stride == 2 ? convolve<2, V>
+                                           : convolve<0, V>;
+    for (int layer = 0; layer < filter.layers(); ++layer) {
+      V* const results = outputs_.at(layer, rows.begin, 0);
+      const V* const weights = &parameters_[filter.index + layer * entries_];
+      kernel(taps_, weights, weights + p_.taps(), windows(layer, rows),
+             {results, outputs_.pitch(), 1}, rows.size(), p_.w.output);
+      activate<Acc<T>>(p_.activation, std::span(results, rows.size() * p_.w.output));
     }
-    outputs_.write(output);
+    outputs_.write(output_slab(p_.output, filter, image));
   }
 
   void backward(const Filter& filter, int64_t image, Interval rows) {
@@ -213,45 +191,39 @@ class Worker {
     const int64_t bottom = rows.end == p_.h.output ? p_.h.input : rows.end * p_.h.stride;
     const Interval input_rows =
         Interval{rows.begin * p_.h.stride, p_.grad_input ? bottom : 0}.clipped(p_.h.input);
-    outputs_.cover(reading(p_.h, input_rows, rows),
-                   reading(p_.w, {0, p_.w.input}, {0, p_.w.output}));
+    outputs_.cover(filter.layers(), reading(p_.h, input_rows, rows), gradient_columns_);
     outputs_.read(output_slab(p_.grad_output, filter, image));
     if (input_rows.size() > 0) input_gradient(filter, image, input_rows);
 
     if (p_.grad_weight) stage_inputs(filter, image, rows);
-    for (int64_t row = rows.begin; row < rows.end && !gradients_.empty(); ++row) {
-      const V* gradient = outputs_.at(row, 0);
-      V* sums = &gradients_[filter.index];
+    for (int layer = 0; layer < filter.layers() && !gradients_.empty(); ++layer) {
+      V* const sums = &gradients_[filter.index + layer * entries_];
       if (p_.grad_weight) {
-        correlate_row(taps_, inputs_under(row), p_.w.stride, gradient, p_.w.output, sums);
+        correlate<V>(taps_, windows(layer, rows),
+                     {outputs_.at(layer, rows.begin, 0), outputs_.pitch(), 1}, rows.size(),
+                     p_.w.output, sums);
       }
-      if (p_.grad_bias) sums[p_.taps()] += std::accumulate(gradient, gradient + p_.w.output, V{});
+      for (int64_t row = rows.begin; row < rows.end && p_.grad_bias; ++row) {
+        const V* gradient = outputs_.at(layer, row, 0);
+        sums[p_.taps()] += std::accumulate(gradient, gradient + p_.w.output, V{});
+      }
     }
   }
 
-  // Inputs whose coordinates agree modulo the stride meet the same taps, so each such class is a
-  // convolution of stride 1 over the output gradient.
+  // `rows` starts on a multiple of the stride.
   void input_gradient(const Filter& filter, int64_t image, Interval rows) {
     const Axis &h = p_.h, &w = p_.w;
     const V zero{};
-    input_gradients_.cover(rows, {0, w.input});
-    for (int64_t top = rows.begin; top < std::min(rows.end, rows.begin + h.stride); ++top) {
-      for (int64_t left = 0; left < std::min(w.input, w.stride); ++left) {
-        taps_.clear();
-        for (int r = 0; r < h.filter; ++r) {
-          const int row = top + h.pad - r * h.dilation;
-          for (int s = 0; s < w.filter && row % h.stride == 0; ++s) {
-            const int column = left + w.pad - s * w.dilation;
-            if (column % w.stride != 0) continue;
-            taps_.push_back({parameters_[filter.index + r * w.filter + s],
-                             row / h.stride * outputs_.pitch() + column / w.stride});
-          }
-        }
-        for (int64_t row = top, i = 0; row < rows.end; row += h.stride, ++i) {
-          convolve_row<1>(taps_, outputs_.at(i, 0), 1, filter.copy == 0 ? &zero : nullptr,
-                          input_gradients_.at(row, left), w.stride,
-                          ceil_div(w.input - left, w.stride));
-        }
+    input_gradients_.cover(filter.layers(), rows, {0, w.input});
+    for (int layer = 0; layer < filter.layers(); ++layer) {
+      for (const Phase& phase : phases_) {
+        convolve<1, V>(phase.taps, &parameters_[filter.index + layer * entries_],
+                       filter.copy == 0 ? &zero : nullptr,
+                       {outputs_.at(layer, rows.begin / h.stride, 0), outputs_.pitch(), 1},
+                       {input_gradients_.at(layer, rows.begin + phase.row, phase.column),
+                        h.stride * input_gradients_.pitch(), w.stride},
+                       ceil_div(rows.size() - phase.row, h.stride),
+                       ceil_div(w.input - phase.column, w.stride));
       }
     }
     if (filter.copy == p_.multiplier - 1) {
@@ -263,7 +235,10 @@ class Worker {
   const Plan& plan_;
   const int64_t entries_;
   std::vector<V> parameters_, gradients_;
-  std::vector<Tap<V>> taps_;
+  const Interval input_columns_, gradient_columns_;
+  int loaded_channel_ = -1;
+  std::vector<Tap> taps_;
+  std::vector<Phase> phases_;
   Panel<T> inputs_, outputs_, input_gradients_;
 };
 

@@ -58,9 +58,9 @@ DEVICE int offset_in_row(const Problem& p, const View& view, const Plan& plan, c
 }
 
 // Starts copying 16 bytes of a pixel, from `channel` on. What is not there reads as zero.
-template <bool kAligned, typename T>
+template <bool kAligned, bool kWholeLine = false, typename T>
 DEVICE void load_chunk(const Problem& p, char* to, const T* from, int channel, bool present) {
-  if constexpr (kAligned) return copy_async<16>(to, from, present);
+  if constexpr (kAligned) return copy_async<16, kWholeLine>(to, from, present);
   constexpr int kPerWord = 4 / sizeof(T);
   UNROLL for (int word = 0; word < 4; ++word) {
     copy_async<4>(to + 4 * word, from + kPerWord * word,

@@ -37,9 +37,10 @@ class Patch {
       : p_(p), view_(view), plan_(plan), at_(at), block_(block) {
     UNROLL for (int i = 0; i < 2; ++i) {
       const int column = patch_column() + pixel + 16 * i;
-      const int offset =
-          offset_in_row(p, view, plan, at, column_of(plan, at, block, column), channel());
-      offsets_[i] = pinned(column < columns ? offset : -1);
+      const MosaicIndex place = column_of(plan, at, block, column);
+      const int offset = offset_in_row(p, view, plan, at, place, channel());
+      const bool ends_early = (plan.mosaic.down - 1) * plan.mosaic.across + place.image >= p.batch;
+      offsets_[i] = pinned(column < columns ? offset | ends_early : -1);
     }
   }
 
@@ -50,8 +51,8 @@ class Patch {
     const T* start = row_start<T>(view_, plan_, row);
     with_alignment(plan_, [&]<typename Aligned>(Aligned) {
       UNROLL for (int i = 0; i < 2; ++i) {
-        load_chunk<Aligned::value>(p_, to + i * kPatchBytes / 2, start + offsets_[i], channel(),
-                                   inside && offsets_[i] >= 0);
+        load_chunk<Aligned::value, true>(p_, to + i * kPatchBytes / 2, start + offset(i), channel(),
+                                         inside && exists(i, row));
       }
     });
   }
@@ -67,16 +68,21 @@ class Patch {
         load_matrices<true>(chunks[i].items, planes + (from ^ 32 * i));
     with_alignment(plan_, [&](auto aligned) {
       UNROLL for (int i = 0; i < 2; ++i) {
-        if (aligned && offsets_[i] >= 0) chunks[i].store(start + offsets_[i]);
+        if (aligned && exists(i, row)) chunks[i].store(start + offset(i));
         UNROLL for (int word = 0; word < 4 && !aligned; ++word) {
-          if (offsets_[i] < 0 || channel() + 2 * word >= p_.channels) break;
-          reinterpret_cast<uint32_t*>(start + offsets_[i])[word] = chunks[i].items[word];
+          if (!exists(i, row) || channel() + 2 * word >= p_.channels) break;
+          reinterpret_cast<uint32_t*>(start + offset(i))[word] = chunks[i].items[word];
         }
       }
     });
   }
 
  private:
+  // Offsets are even. The lowest bit marks a column that the mosaic's last row of images lacks.
+  DEVICE unsigned offset(int i) const { return offsets_[i] & ~1; }
+  DEVICE bool exists(int i, const MosaicIndex& row) const {
+    return !(offsets_[i] & (INT_MIN | (row.image == plan_.mosaic.down - 1)));
+  }
   DEVICE int channel() const { return block_.first_channel + threadIdx.x % 2 * 8; }
 
   const Problem& p_;
@@ -124,14 +130,14 @@ DEVICE void mend_block(const Problem& p, const Plan& plan, const MosaicBlock& bl
       const MosaicIndex column = column_of(plan, at, block, i / Tile::kChannels);
       const int channel = block.first_channel + i % Tile::kChannels;
       if (channel >= p.channels || !column.is_inside(plan.mosaic.across, at.width)) continue;
-      mend_target<T, kBackward>(p, row.image * plan.mosaic.across + column.image, channel,
-                                row.index, column.index);
+      const int image = row.image * plan.mosaic.across + column.image;
+      if (image < p.batch) mend_target<T, kBackward>(p, image, channel, row.index, column.index);
     }
   }
 }
 
 template <typename T, int K, bool kBackward>
-__global__ void __launch_bounds__(Tile::kThreads, Tile::blocks(kBackward))
+__global__ void __launch_bounds__(Tile::kThreads, 1)
     mosaic_mma(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
   const int lane = threadIdx.x % kWarp, warp = warp_index(), patch_row = warp >> 2;
   const MosaicBlock block(plan, Tile::kColumns);

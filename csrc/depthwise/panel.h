@@ -1,8 +1,10 @@
-// Staging for the CPU kernels. A panel is a rectangle of pixels, each one vector of channels, with
-// its padding in place. Whatever a tensor's layout and dtype, the arithmetic sees only panels.
+// Staging for the CPU kernels. A panel is a rectangle of pixels with its padding in place, in
+// layers of one vector of channels. Whatever a tensor's layout and dtype, the arithmetic sees only
+// panels.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "common/simd.h"
@@ -18,7 +20,7 @@ struct Interval {
   }
 };
 
-// Up to one vector of channels of one image.
+// Some channels of one image.
 template <typename T>
 struct Slab {
   T* data;
@@ -32,24 +34,24 @@ class Panel {
  public:
   using V = Vec<T>;
 
-  void cover(Interval rows, Interval columns) {
-    rows_ = rows, columns_ = columns;
-    pixels_.resize(std::max<size_t>(pixels_.size(), rows.size() * pitch()));
+  void cover(int layers, Interval rows, Interval columns) {
+    layers_ = layers, rows_ = rows, columns_ = columns;
+    layer_pitch_ = round_up(rows.size() * pitch(), 4) + 2;  // keeps layers in different cache sets
+    pixels_.resize(std::max<size_t>(pixels_.size(), layers * layer_pitch_));
   }
 
   int64_t pitch() const { return columns_.size(); }
-  V* at(int64_t row, int64_t column) {
-    return pixels_.data() + (row - rows_.begin) * pitch() + (column - columns_.begin);
+  V* at(int layer, int64_t row, int64_t column) {
+    return pixels_.data() + layer * layer_pitch_ + (row - rows_.begin) * pitch() +
+           (column - columns_.begin);
   }
 
+  // A panel reads slabs of one size, always under the same columns.
   void read(const Slab<T>& slab) {
     const Interval rows = rows_.clipped(slab.height), columns = columns_.clipped(slab.width);
-    for (int64_t row = rows_.begin; row < rows_.end; ++row) {
-      const bool has_pixels = row >= rows.begin && row < rows.end && columns.size() > 0;
-      V* const first = at(row, columns_.begin);
-      std::fill(first, has_pixels ? at(row, columns.begin) : first + pitch(), V{});
-      if (has_pixels) std::fill(at(row, columns.end), first + pitch(), V{});
-    }
+    const std::array shape{int64_t(layers_), rows_.begin - rows.begin, rows.size(), rows_.size()};
+    if (std::exchange(padded_for_, shape) != shape)
+      std::fill_n(pixels_.begin(), layers_ * layer_pitch_, V{});
     transfer<false>(slab, rows, columns);
   }
 
@@ -61,31 +63,50 @@ class Panel {
   template <bool kWrites>
   void transfer(Slab<T> slab, Interval rows, Interval columns) {
     if (rows.size() == 0 || columns.size() == 0) return;
-    T* const corner = slab.data + rows.begin * slab.row_stride + columns.begin * slab.column_stride;
-    V* const pixels = at(rows.begin, columns.begin);
-    const int64_t width = columns.size(), pitch = this->pitch();
+    slab.data += rows.begin * slab.row_stride + columns.begin * slab.column_stride;
+    const int whole = slab.lane_stride == 1 ? slab.lanes / kSquare : 0;
+    const int64_t layer_pitch = layer_pitch_, width = columns.size();
+
+    // Channels-last memory is visited in order, a pixel of all layers at a time.
+    for (int64_t row = 0; whole > 0 && row < rows.size(); ++row) {
+      T* elements = slab.data + row * slab.row_stride;
+      V* pixel = at(0, rows.begin + row, columns.begin);
+      for (int64_t i = 0; i < width; ++i, elements += slab.column_stride, ++pixel) {
+        for (int layer = 0; layer < whole; ++layer) {
+          T* const vector = elements + layer * kSquare;
+          __builtin_prefetch(vector + slab.lanes, kWrites, 2);  // for the next slab
+          kWrites ? store(vector, pixel[layer * layer_pitch])
+                  : void(pixel[layer * layer_pitch] = load(vector));
+        }
+      }
+    }
+    for (int layer = whole; layer < layers_; ++layer) {
+      Slab<T> one = slab;
+      one.data += layer * kSquare * slab.lane_stride;
+      one.lanes = std::min(kSquare, slab.lanes - layer * kSquare);
+      transfer_layer<kWrites>(one, at(layer, rows.begin, columns.begin), rows.size(), width);
+    }
+  }
+
+  template <bool kWrites>
+  void transfer_layer(const Slab<T> slab, V* pixels, int64_t height, int64_t width) {
     const bool transposes = slab.column_stride == 1 && slab.lane_stride != 1;
 
     // Narrow planes are transposed as one long row.
-    if (transposes && slab.row_stride == width && rows.size() * width >= kSquare &&
+    if (transposes && slab.row_stride == width && height * width >= kSquare &&
         width < 4 * kSquare) {
-      return transpose_run<kWrites, true>(slab, corner, pixels, rows.size() * width, width);
+      return transpose_run<kWrites, true>(slab, slab.data, pixels, height * width, width);
     }
-    for (int64_t row = 0; row < rows.size(); ++row) {
-      T* elements = corner + row * slab.row_stride;
-      V* line = pixels + row * pitch;
+    for (int64_t row = 0; row < height; ++row) {
+      T* elements = slab.data + row * slab.row_stride;
+      V* line = pixels + row * pitch();
       if (transposes && width >= kSquare) {
         transpose_run<kWrites, false>(slab, elements, line, width, width);
-      } else if (slab.lane_stride == 1 && slab.lanes == kSquare) {
-        for (int64_t i = 0; i < width; ++i, elements += slab.column_stride) {
-          __builtin_prefetch(elements + 64 / sizeof(T), kWrites, 2);  // for a later slab
-          kWrites ? store(elements, line[i]) : void(line[i] = load(elements));
-        }
-      } else {
-        for (int64_t i = 0; i < width; ++i, elements += slab.column_stride) {
-          kWrites ? store(elements, line[i], slab.lanes, slab.lane_stride)
-                  : void(line[i] = load(elements, slab.lanes, slab.lane_stride));
-        }
+        continue;
+      }
+      for (int64_t i = 0; i < width; ++i, elements += slab.column_stride) {
+        kWrites ? store(elements, line[i], slab.lanes, slab.lane_stride)
+                : void(line[i] = load(elements, slab.lanes, slab.lane_stride));
       }
     }
   }
@@ -123,7 +144,10 @@ class Panel {
     }
   }
 
+  int layers_ = 0;
+  int64_t layer_pitch_ = 0;
   Interval rows_{}, columns_{};
+  std::array<int64_t, 4> padded_for_{};  // the zeros stay in place while this does not change
   std::vector<V> pixels_;
 };
 

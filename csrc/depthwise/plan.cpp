@@ -13,7 +13,7 @@ namespace {
 // The cost model. Set-up costs are in steps of a walk, and piece costs in bytes: memory moves a
 // piece of n bytes as if it had that many more.
 constexpr double kMosaicFmaSetup = 4;
-constexpr double kMosaicMmaSetup = 12;
+constexpr double kMosaicMmaSetup = 16;
 constexpr double kPixelPieceCost = 32;
 constexpr double kHaloCost = 0.5;  // of a halo column against a tile's own
 constexpr double kOccupancyPower = 0.5;
@@ -167,8 +167,9 @@ void consider_mosaics(Cheapest& best, Plan plan, const Problem& p, const Layout&
 
   const int widest = std::min<int64_t>({p.batch, INT_MAX / layout.image_span, 4096});
   for (tiling.across = 1; tiling.across <= widest; ++tiling.across) {
-    if (p.batch % tiling.across != 0) continue;
-    tiling.down = p.batch / tiling.across;
+    // Only the tensor-core kernel can leave the last row of images short.
+    if (p.batch % tiling.across != 0 && plan.kernel != Kernel::mosaic_mma) continue;
+    tiling.down = ceil_div(p.batch, tiling.across);
     tiling.rows = (tiling.down - 1) * tiling.period_h.value + walk.height;
     tiling.column_tiles =
         ceil_div((tiling.across - 1) * tiling.period_w.value + walk.width, tile_columns);
@@ -196,8 +197,7 @@ Plan plan_mosaic_mma(const Problem& p, const Layout& layout, const DeviceLimits&
                    .mosaic = {.strips = kBandStrips}};
   Cheapest best;
   if (block.shared_bytes <= limits.shared_per_block) {
-    consider_mosaics(best, block, p, layout, Tile::kColumns, 128 / Tile::blocks(p.backward),
-                     limits);
+    consider_mosaics(best, block, p, layout, Tile::kColumns, 65536 / Tile::kThreads, limits);
   }
   return best.plan;
 }
@@ -343,17 +343,26 @@ Plan plan_general(const Problem& p, const DeviceLimits& limits) {
 
 // The split does not depend on the number of threads, so neither do the results.
 Plan plan_cpu(const Problem& p) {
-  constexpr int kPanelPixels = 2048, kTaskChannels = 64, kTasks = 128;
-  Plan plan{.kernel = Kernel::cpu, .channels = kTaskChannels};
-  plan.channel_groups = ceil_div(p.channels, kTaskChannels);
+  constexpr int kPanelPixels = 1024, kTaskChannels = 256, kTasks = 64, kTaskPixels = 512;
+  Plan plan{.kernel = Kernel::cpu};
   const int64_t row_pixels = int64_t(p.h.stride) * std::max(p.w.input, p.w.output);
   const int64_t halo_rows = int64_t(p.h.filter - 1) * p.h.dilation / p.h.stride;
-  const int64_t most_rows = std::max({kPanelPixels / row_pixels, 2 * halo_rows, int64_t{1}});
-  const int64_t bands = ceil_div(p.h.output, most_rows);
-  plan.cpu_rows = ceil_div(p.h.output, bands);
-  const int64_t panels = int64_t(p.batch) * ceil_div(p.h.output, plan.cpu_rows);
-  plan.slots = plan.partials =
-      std::min({panels, int64_t(ceil_div(kTasks, plan.channel_groups)), most_slots(p, 1)});
+  const int64_t most_rows = std::max({kPanelPixels / row_pixels, 4 * halo_rows, int64_t{1}});
+  plan.cpu_rows = ceil_div(p.h.output, ceil_div(p.h.output, most_rows));
+
+  // Deep panels read channels-last memory in longer pieces, and shallow ones stay in cache.
+  const int64_t pixels = (plan.cpu_rows + halo_rows) * row_pixels;
+  plan.cpu_depth = p.input.c == 1 ? 16 * std::clamp<int64_t>(kPanelPixels / pixels, 2, 8) : 16;
+
+  // Each slot loads the filters and writes partial sums, so a small batch is split by channels.
+  const int64_t bands = int64_t(p.batch) * ceil_div(p.h.output, plan.cpu_rows);
+  const int64_t worthwhile = ceil_div(int64_t(p.batch) * p.h.output * p.w.output, kTaskPixels);
+  plan.slots = plan.partials = std::min<int64_t>(
+      {bands, worthwhile, ceil_div(kTasks, ceil_div(p.channels, kTaskChannels)), most_slots(p, 1)});
+  const int groups =
+      std::max(ceil_div(p.channels, kTaskChannels), ceil_div(kTasks / 4, std::max(plan.slots, 1)));
+  plan.channels = round_up(ceil_div(p.channels, groups), 32);
+  plan.channel_groups = ceil_div(p.channels, plan.channels);
   return plan;
 }
 

@@ -51,7 +51,7 @@ struct Plan {
   int partials = 0;
   int64_t workspace_bytes = 0;
 
-  int cpu_rows = 0;  // output rows in a panel
+  int cpu_rows = 0, cpu_depth = 0;  // output rows and channels in a panel
   Placement source{}, target{};
   MosaicTiling mosaic{};
   PlanesTiling planes{};

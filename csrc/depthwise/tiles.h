@@ -51,7 +51,6 @@ struct MosaicMma {
   static constexpr int kColumns = kSourceColumns - kBandColumns;
   static constexpr int kTensorBytes = kChannels * kRows * kSourceColumns * 2;
 
-  HOST_DEVICE static constexpr int blocks(bool backward) { return backward ? 1 : 1; }
   HOST_DEVICE static constexpr int set_bytes(bool backward) {
     return (1 + backward) * kTensorBytes;
   }
