@@ -80,7 +80,9 @@ def rows(device: str) -> Iterator[harness.Row]:
         return
     distinct = {(s, layout, then): None for g in MODEL_LAYERS.values() for s, _, layout, then in g}
     for group, dtype in {"fp32": FP32, "bf16": BF16}.items():
-        yield from (make_row(group, (s, dtype, *rest), device) for s, *rest in distinct)
+        yield from (
+            make_row(group, (s, dtype, layout, then), device) for s, layout, then in distinct
+        )
 
 
 def main() -> None:

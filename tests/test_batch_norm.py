@@ -245,7 +245,9 @@ def test_bad_input_raises_what_stock_raises_and_writes_nothing():
     for bad, message in zip(like_stock, messages, strict=False):
         with pytest.raises(ValueError if message.startswith("ValueError") else RuntimeError):
             BatchNorm.stock(**good | bad)
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 ValueError: torch_ext.batch_norm: Expected more than 1 value per channel when training, got input size torch.Size([1, 3, 1, 1])
 RuntimeError: torch_ext.batch_norm: expected running_mean of shape [2], got [3]
 RuntimeError: torch_ext.batch_norm: expected running_mean to be float64 like input, got float32
@@ -261,7 +263,8 @@ RuntimeError: torch_ext.batch_norm: expected residual of shape [2, 3, 4, 4], got
 RuntimeError: torch_ext.batch_norm: expected residual to be float32 like input, got float16
 RuntimeError: torch_ext.batch_norm: expected running_mean to have memory of its own, got memory that overlaps running_var
 RuntimeError: torch_ext.batch_norm: expected running_mean not to overlap itself, got shape [3] with strides [0]
-TypeError: torch_ext.batch_norm: expected momentum to be a number, got None""")
+TypeError: torch_ext.batch_norm: expected momentum to be a number, got None""",
+    )
 
 
 def test_plans():

@@ -33,9 +33,12 @@ class Table {
 
   void set(int channel, const Coefficients<Acc<T>>& from) {
     Coefficients<Vec<T>>& to = entries_[channel / L];
-    const int lane = channel % L;
-    to.mean[lane] = from.mean, to.scale[lane] = from.scale, to.bias[lane] = from.bias;
-    to.slope[lane] = from.slope, to.offset[lane] = from.offset;
+    // Other threads may be setting the other lanes, so each store must be of one scalar.
+    const auto put = [&](Vec<T>& lanes, Acc<T> value) {
+      reinterpret_cast<Acc<T>*>(&lanes)[channel % L] = value;
+    };
+    put(to.mean, from.mean), put(to.scale, from.scale), put(to.bias, from.bias);
+    put(to.slope, from.slope), put(to.offset, from.offset);
   }
 
   const Coefficients<Vec<T>>* from(int channel) const { return &entries_[channel / L]; }

@@ -6,7 +6,11 @@
 #include <utility>
 
 #ifdef __AVX2__
+// GCC 12 warns of the deliberately undefined vectors in its own AVX-512 header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 #include "common/view.h"

@@ -343,16 +343,18 @@ Plan plan_general(const Problem& p, const DeviceLimits& limits) {
 
 // The split does not depend on the number of threads, so neither do the results.
 Plan plan_cpu(const Problem& p) {
-  constexpr int kPanelPixels = 1024, kTaskChannels = 256, kTasks = 64, kTaskPixels = 512;
+  constexpr int kPanelPixels = 1024, kWholePixel = 256, kTaskChannels = 1024, kTasks = 64,
+                kTaskPixels = 512;
   Plan plan{.kernel = Kernel::cpu};
   const int64_t row_pixels = int64_t(p.h.stride) * std::max(p.w.input, p.w.output);
   const int64_t halo_rows = int64_t(p.h.filter - 1) * p.h.dilation / p.h.stride;
   const int64_t most_rows = std::max({kPanelPixels / row_pixels, 4 * halo_rows, int64_t{1}});
   plan.cpu_rows = ceil_div(p.h.output, ceil_div(p.h.output, most_rows));
 
-  // Deep panels read channels-last memory in longer pieces, and shallow ones stay in cache.
-  const int64_t pixels = (plan.cpu_rows + halo_rows) * row_pixels;
-  plan.cpu_depth = p.input.c == 1 ? 16 * std::clamp<int64_t>(kPanelPixels / pixels, 2, 8) : 16;
+  // Channels-last memory streams best when a panel takes whole pixels. Where those are too long for
+  // the cache, a line or two of each does better than anything between.
+  const int shallow = plan.cpu_rows * row_pixels <= 64 ? 32 : 16;
+  plan.cpu_depth = p.input.c == 1 && p.channels <= kWholePixel ? kWholePixel : shallow;
 
   // Each slot loads the filters and writes partial sums, so a small batch is split by channels.
   const int64_t bands = int64_t(p.batch) * ceil_div(p.h.output, plan.cpu_rows);

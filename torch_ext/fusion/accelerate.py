@@ -1,7 +1,7 @@
 """Converts a model's stock layers to ours."""
 
 import itertools
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -37,7 +37,7 @@ def accelerate(model: Model) -> Model:
 def _convert(module: torch.nn.Module) -> None:
     for child in module.children():
         _convert(child)
-    kind = type(module)
+    kind: Any = type(module)
     if _defines(module, "forward"):
         return
     if _is_depthwise(module):

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from torch_ext.ops import collectives
-from torch_ext.ops.activation import activation_code, describe_activation
+from torch_ext._library import covers
+from torch_ext.ops import collectives, dispatch
+from torch_ext.ops.activation import activation_code, describe_activation, stock_activation
 from torch_ext.ops.batch_norm import layer_batch_norm
 
 
@@ -32,6 +33,12 @@ def normalize(
     group = None
     if layer.training and isinstance(layer, torch.nn.SyncBatchNorm):
         group = collectives.name_if_shared(layer.process_group)
+        if group is not None and not dispatch.is_traced(input) and not covers(input):
+            output = torch.nn.SyncBatchNorm.forward(layer, input)
+            output = output if residual is None else output + residual
+            return stock_activation(
+                output, activation_code("nn.SyncBatchNorm", activation), negative_slope
+            )
     stock_arguments = mean, var, layer.weight, layer.bias, uses_batch, momentum, layer.eps
     return layer_batch_norm(
         input, *stock_arguments, activation, negative_slope, residual, counter, group

@@ -123,12 +123,13 @@ def _normalize(
     arguments = input, residual, weight, bias, *buffers, options
     if not covers(input):
         return _stock(*arguments)
-    result: Tensor
-    if dispatch.in_func_transform():
-        result = _TransformableBatchNorm.apply(*arguments)[0]
-    else:
-        result = _BatchNorm.apply(*arguments) if differentiates else _forward(*arguments)[0]
-    return result
+    transforms = dispatch.in_func_transform()
+    if differentiates and not transforms:
+        return _apply(*arguments)
+    results: tuple[Tensor, ...] = (_TransformableBatchNorm.apply if transforms else _forward)(
+        *arguments
+    )
+    return results[0]
 
 
 def _stock(
@@ -316,6 +317,7 @@ def _fake_backward(
     )
 
 
+_apply = dispatch.direct_apply(_BatchNorm)
 _train = dispatch.kernel_op(_OP, "_batch_norm_train", _fake_forward)
 _infer = dispatch.kernel_op(_OP, "_batch_norm_infer", _fake_forward)
 _moments = dispatch.kernel_op(_OP, "_batch_norm_moments", _fake_moments)

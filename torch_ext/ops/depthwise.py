@@ -128,8 +128,8 @@ def _convolve(
     dispatch.expect_tensors(_OP, input=input, weight=weight)
     if input.dim() == 3:
         options = stride, padding, dilation, activation, negative_slope
-        result = _convolve(input[None], weight, bias, *options, None if out is None else out[None])
-        return result.squeeze(0) if out is None else out
+        batch = _convolve(input[None], weight, bias, *options, None if out is None else out[None])
+        return batch.squeeze(0) if out is None else out
 
     window = _window(weight, stride, padding, dilation)
     code = activation_code(_OP, activation)
@@ -140,8 +140,8 @@ def _convolve(
             "one that does; drop out, or call under torch.no_grad()"
         )
     if not covers(input):
-        result = _stock(input, weight, bias, window, code, negative_slope)
-        return result if out is None else dispatch.copy_to_out(_OP, result, out)
+        stock = _stock(input, weight, bias, window, code, negative_slope)
+        return stock if out is None else dispatch.copy_to_out(_OP, stock, out)
 
     lower = dispatch.autocast_dtype(input)
     if lower is not None and input.dtype is not lower and input.dtype in dispatch.AUTOCAST_SOURCES:
@@ -156,10 +156,10 @@ def _convolve(
         _forward_out(*arguments, out)
         torch.autograd.graph.increment_version(out)
         return out
-    if dispatch.in_func_transform():
-        result = _TransformableDepthwise.apply(*arguments)
-    else:
-        result = _Depthwise.apply(*arguments) if differentiates else _forward(*arguments)
+    apply = _apply if differentiates else _forward
+    result: Tensor = (_TransformableDepthwise.apply if dispatch.in_func_transform() else apply)(
+        *arguments
+    )
     return result
 
 
@@ -255,6 +255,7 @@ def _fake_backward(
     )
 
 
+_apply = dispatch.direct_apply(_Depthwise)
 _forward = dispatch.kernel_op(_OP, "_depthwise_forward", _fake_forward)
 _forward_out = dispatch.kernel_op(_OP, "_depthwise_forward_out", lambda *_: None)
 _backward = dispatch.kernel_op(_OP, "_depthwise_backward", _fake_backward)

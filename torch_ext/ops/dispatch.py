@@ -53,12 +53,17 @@ def kernel_op(public_name: str, name: str, fake: Callable[..., Any]) -> Callable
     return call
 
 
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply` without its Python preamble, which only serves torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return,unused-ignore]
+
+
 def is_traced(*tensors: Any) -> bool:
     """Whether something is recording calls, and should see the public op."""
     return bool(
         torch.compiler.is_compiling()
         or torch.overrides.has_torch_function(tensors)
-        or torch.jit.is_tracing()
+        or torch._C._get_tracing_state()
     )
 
 
