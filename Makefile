@@ -38,7 +38,9 @@ clean:
 	$(BIN)/pip install --requirement $<
 	touch $@
 
-# ninja decides which objects are stale.
+# ninja decides which objects are stale. The stamp dates from the start, so an edit made during a
+# build counts as new.
 build/.built: .venv/.ready setup.py $(SOURCES)
+	mkdir -p build && touch $@.started
 	$(BIN)/python setup.py build_ext --inplace
-	touch $@
+	mv $@.started $@
