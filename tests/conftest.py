@@ -35,5 +35,6 @@ def device(request):
 def fresh_state():
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
+    torch.backends.mkldnn.enabled = False  # stock convolution can crash with it on unusual shapes
     yield
     torch.compiler.reset()

@@ -1,6 +1,7 @@
 """The batch norm modules, against their stock counterparts."""
 
 import copy
+import faulthandler
 import pickle
 
 import pytest
@@ -94,6 +95,7 @@ def test_copies_step_alike_and_independently(duplicate, device):
 
 
 def run_rank(rank, store, device):
+    faulthandler.enable()
     dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
     settings = [(split, layout, False) for split in (150, 1, 0) for layout in DENSE.values()]
     for split, layout, compiled in [*settings, (150, DENSE["contiguous"], True)]:

@@ -55,9 +55,7 @@ def test_public_surface():
         """\
 torch_ext::batch_norm(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, Tensor? bias=None, bool training=False, float momentum=0.10000000000000001, float eps=1.0000000000000001e-05, *, str? activation=None, float negative_slope=0.01, Tensor? residual=None) -> Tensor
 torch_ext::depthwise_conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, int[2] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
-torch_ext::depthwise_conv2d.out(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, int[2] dilation=1, *, str? activation=None, float negative_slope=0.01, Tensor(a!) out) -> ()
 torch_ext::depthwise_conv2d.padding(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, str padding="valid", int[2] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
-torch_ext::depthwise_conv2d.padding_out(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, str padding="valid", int[2] dilation=1, *, str? activation=None, float negative_slope=0.01, Tensor(a!) out) -> ()
 torch_ext.accelerate(model)
 torch_ext.functional
 torch_ext.nn

@@ -22,6 +22,8 @@ struct ChunkOf {
   DEVICE bool is_partial() const { return !kWhole && last - first < kWidth<T>; }
 };
 
+// In both layouts the parts of a group take turns, so that the grid sweeps memory in order.
+
 // Channels-last. A thread keeps one chunk's worth of channels, and the block walks down the pixels.
 template <typename T, bool kWhole>
 class PixelChunks {
@@ -39,21 +41,21 @@ class PixelChunks {
         local_channel(threadIdx.x % lanes * kChannels),
         channel(group * plan.channels + local_channel),
         p_(p),
-        pixels_(p.batch, plan.parts, part),
+        first_(part * members),
+        step_(plan.parts * members),
         last_(pinned(member < members ? min(p.channels - channel, kChannels) : 0)) {}
 
-  DEVICE int items() const { return ceil_div(pixels_.size(), members); }
+  DEVICE int items() const { return ceil_div(max(int(p_.batch) - first_, 0), step_); }
 
   DEVICE Chunk operator[](int item) const {
-    const int pixel = pixels_.begin + member + item * members;
-    return {unsigned(pixel), 0, 0, pixel < pixels_.end ? last_ : 0,
+    const int pixel = first_ + member + item * step_;
+    return {unsigned(pixel), 0, 0, pixel < int(p_.batch) ? last_ : 0,
             8 * (pixel * p_.mask_pitch()) + channel};
   }
 
  private:
   const Problem& p_;
-  const Share<int> pixels_;
-  const int last_;
+  const int first_, step_, last_;
 };
 
 // Channels-first. The block walks one channel's planes in chunks that are aligned in a dense
@@ -67,17 +69,17 @@ class PlaneChunks {
   const int local_channel = 0, channel;
 
   DEVICE PlaneChunks(const Problem& p, const Plan& plan, int group, int part)
-      : channel(group), p_(p), per_plane_(plan.chunks_per_plane) {
-    // Parts meet on a byte of the mask.
-    const int total = p.batch * per_plane_.value;
-    const Share<int> quads(ceil_div(total, 4), plan.parts, part);
-    begin_ = 4 * quads.begin, end_ = group < p.channels ? min(4 * quads.end, total) : 0;
-  }
+      : channel(group),
+        p_(p),
+        per_plane_(plan.chunks_per_plane),
+        first_(part * blockDim.x),
+        step_(plan.parts * blockDim.x),
+        end_(p.batch * per_plane_.value) {}
 
-  DEVICE int items() const { return ceil_div(max(end_ - begin_, 0), blockDim.x); }
+  DEVICE int items() const { return ceil_div(max(end_ - first_, 0), step_); }
 
   DEVICE Chunk operator[](int item) const {
-    const int index = begin_ + threadIdx.x + item * blockDim.x, plane = p_.plane;
+    const int index = first_ + threadIdx.x + item * step_, plane = p_.plane;
     const unsigned image = per_plane_.quotient(index);
     const int64_t bit = 8 * (channel * p_.batch * p_.mask_pitch()) + int64_t(index) * kWidth<T>;
     if (kWhole)
@@ -92,7 +94,7 @@ class PlaneChunks {
  private:
   const Problem& p_;
   const Divisor& per_plane_;
-  int begin_, end_;
+  const int first_, step_, end_;
 };
 
 // One tensor's memory from a thread's first channel on.
@@ -103,17 +105,17 @@ class Strand {
  public:
   DEVICE Strand(const View& view, int channel) : view_(view), start_(view.at<T>(0, channel)) {}
 
-  DEVICE void fetch(const ChunkOf<T, true>& chunk, char* slot) const {
-    copy_async<16>(slot, address_of(chunk), chunk.exists());
+  DEVICE void fetch(const ChunkOf<T, true>& chunk, char* slot, bool read_again) const {
+    copy_async(slot, address_of(chunk), chunk.exists(), cache_policy(read_again));
   }
 
   DEVICE void store(const ChunkOf<T, true>& chunk, const Acc<T> (&values)[kWidth<T>]) const {
     const auto pack = Pack<T, kWidth<T>>::from(values);
-    if (chunk.exists()) pack.store(address_of(chunk));
+    if (chunk.exists()) store_chunk(address_of(chunk), pack);
   }
 
   // Whatever does not exist is left as it was.
-  DEVICE void fetch(const Chunk& chunk, char* slot) const {
+  DEVICE void fetch(const Chunk& chunk, char* slot, bool /*read_again*/) const {
     const T* from = address_of(chunk);
     if (misalignment(from) == 0 && chunk.last == kWidth<T>) return copy_async<16>(slot, from, true);
     if (!chunk.exists()) return;
@@ -126,7 +128,7 @@ class Strand {
   DEVICE void store(const Chunk& chunk, const Acc<T> (&values)[kWidth<T>]) const {
     T* to = address_of(chunk);
     const auto pack = Pack<T, kWidth<T>>::from(values);
-    if (misalignment(to) == 0 && !chunk.is_partial()) return pack.store(to);
+    if (misalignment(to) == 0 && !chunk.is_partial()) return store_chunk(to, pack);
     if (!chunk.exists()) return;
     uint32_t words[4];
     memcpy(words, &pack, sizeof words);
@@ -175,7 +177,7 @@ class Strand {
 // The ring is both a pipeline and a cache. The first pass walks up through the items and leaves the
 // last of them in it. The second walks down: it starts on those, and goes on with the ones that are
 // likeliest to be still in L2. No thread reads another's slots, so neither pass has a barrier.
-// `fetch(item, slot)` starts an item's copies and `use(item, slot)` consumes them.
+// `fetch(item, slot, read_again)` starts an item's copies and `use(item, slot)` consumes them.
 class Ring {
  public:
   DEVICE Ring(const Plan& plan, int items)
@@ -187,7 +189,7 @@ class Ring {
   DEVICE void start_up(Fetch fetch) const {
 #pragma unroll 1
     for (int item = 0; item < kInFlight; ++item) {
-      if (item < items_) fetch(item, slot(item));
+      if (item < items_) fetch(item, slot(item), is_spilled(item));
       commit_copies();
     }
   }
@@ -199,7 +201,8 @@ class Ring {
     for (int item = 0; item < items_; ++item) {
       await_copies<kInFlight - 1>();
       use(item, slot(used));
-      if (item + kInFlight < items_) fetch(item + kInFlight, slot(fetched));
+      if (item + kInFlight < items_)
+        fetch(item + kInFlight, slot(fetched), is_spilled(item + kInFlight));
       commit_copies();
       if (++used == plan_.slots) used = 0;
       if (++fetched == plan_.slots) fetched = 0;
@@ -212,7 +215,7 @@ class Ring {
     int index = last_slot();
 #pragma unroll 1
     for (int count = 0; count < max(plan_.slots, kInFlight); ++count, step_down(index)) {
-      if (count < items_) fetch(items_ - 1 - count, slot(index));
+      if (count < items_) fetch(items_ - 1 - count, slot(index), false);
       commit_copies();
     }
   }
@@ -224,13 +227,14 @@ class Ring {
     for (int item = items_ - 1; item >= 0; --item, step_down(index)) {
       await_copies<kInFlight - 1>();
       use(item, slot(index));
-      if (item >= plan_.slots) fetch(item - plan_.slots, slot(index));
+      if (item >= plan_.slots) fetch(item - plan_.slots, slot(index), false);
       commit_copies();
     }
   }
 
  private:
   DEVICE char* slot(int index) const { return shared_memory() + first_ + index * plan_.slot_bytes; }
+  DEVICE bool is_spilled(int item) const { return item < items_ - plan_.slots; }
   DEVICE int last_slot() const { return max(items_ - 1, 0) % plan_.slots; }
   DEVICE void step_down(int& index) const { index = (index == 0 ? plan_.slots : index) - 1; }
 

@@ -33,12 +33,14 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     const Chunks chunks(p, plan, group, part);
     const Ring ring(plan, group < plan.groups ? chunks.items() : 0);
     Passes passes(p, chunks);
-    const auto fetch_for_reduce = [&](int item, char* slot) {
-      passes.fetch_for_reduce(item, slot);
+    const auto fetch_for_reduce = [&](int item, char* slot, bool read_again) {
+      passes.fetch_for_reduce(item, slot, read_again);
     };
-    const auto fetch_for_apply = [&](int item, char* slot) { passes.fetch_for_apply(item, slot); };
-    const auto fetch_all = [&](int item, char* slot) {
-      fetch_for_reduce(item, slot), fetch_for_apply(item, slot);
+    const auto fetch_for_apply = [&](int item, char* slot, bool) {
+      passes.fetch_for_apply(item, slot);
+    };
+    const auto fetch_all = [&](int item, char* slot, bool read_again) {
+      passes.fetch_for_reduce(item, slot, read_again), passes.fetch_for_apply(item, slot);
     };
     const bool applies = phases.finishes && p.applies();
     if (phases.reduces) {

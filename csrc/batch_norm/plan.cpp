@@ -79,7 +79,7 @@ class Search {
     plan.chunks_per_plane = Divisor(std::max<int64_t>(ceil_div(p_.plane + ragged, width_), 1));
     const int lanes = plan.channels_last ? channels / width_ : 1;
     const int64_t steps = plan.channels_last ? p_.batch : p_.batch * plan.chunks_per_plane.value;
-    const int64_t items = std::max<int64_t>(ceil_div(ceil_div(steps, parts), threads / lanes), 1);
+    const int64_t items = std::max<int64_t>(ceil_div(steps, int64_t(parts) * (threads / lanes)), 1);
 
     // Scratch holds two numbers for each of a thread's channels, or later a thread's Sums; and
     // after them the counts, pivots and coefficients.
@@ -110,7 +110,8 @@ class Search {
     double bytes = double(items) * plan.threads * traffic_.once + spilled - from_l2 * (1 - kL2Cost);
     if (plan.channels_last && plan.groups > 1) {
       const int piece = plan.channels * size_of(p_.dtype);
-      bytes *= 1 + (piece % 128 ? kPieceCost : kLinePieceCost) / piece;
+      bytes *= 1 + ((piece | p_.channels * size_of(p_.dtype)) % 128 ? kPieceCost : kLinePieceCost) /
+                       piece;
     }
     const double share = std::min(double(processors) * in_turn / blocks,
                                   kFastestShare * together * plan.threads / kMostThreads);

@@ -68,7 +68,7 @@ class Patch {
         load_matrices<true>(chunks[i].items, planes + (from ^ 32 * i));
     with_alignment(plan_, [&](auto aligned) {
       UNROLL for (int i = 0; i < 2; ++i) {
-        if (aligned && exists(i, row)) chunks[i].store(start + offset(i));
+        if (aligned && exists(i, row)) store_chunk(start + offset(i), chunks[i]);
         UNROLL for (int word = 0; word < 4 && !aligned; ++word) {
           if (!exists(i, row) || channel() + 2 * word >= p_.channels) break;
           reinterpret_cast<uint32_t*>(start + offset(i))[word] = chunks[i].items[word];
@@ -79,7 +79,7 @@ class Patch {
 
  private:
   // Offsets are even. The lowest bit marks a column that the mosaic's last row of images lacks.
-  DEVICE unsigned offset(int i) const { return offsets_[i] & ~1; }
+  DEVICE int offset(int i) const { return offsets_[i] & ~1; }
   DEVICE bool exists(int i, const MosaicIndex& row) const {
     return !(offsets_[i] & (INT_MIN | (row.image == plan_.mosaic.down - 1)));
   }

@@ -1,5 +1,7 @@
 """Collectives that can be traced, over a process group given by its name."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -13,17 +15,30 @@ def name_if_shared(group: "dist.ProcessGroup | None") -> str | None:
     return group.group_name if group is not None and dist.get_world_size(group) > 1 else None
 
 
+def _find(group: Any) -> "dist.ProcessGroup":
+    return dist.distributed_c10d._resolve_process_group(group)
+
+
+# These are ops of our own because PyTorch's functional all-gather can crash gloo on CUDA tensors.
+# With NCCL it is the stream that waits, and not the host.
+@torch.library.custom_op("torch_ext::_all_gather", mutates_args=())
 def all_gather(tensor: Tensor, group: str) -> Tensor:
     """Every rank's tensor, joined along the first dimension."""
-    size = dist.distributed_c10d._get_group_size_by_name(group)  # type: ignore[arg-type]
-    return _wait(torch.ops._c10d_functional.all_gather_into_tensor(tensor, size, group))
-
-
-def all_sum(tensor: Tensor, group: str) -> Tensor:
-    return _wait(torch.ops._c10d_functional.all_reduce(tensor, "sum", group))
-
-
-def _wait(pending: Tensor) -> Tensor:
-    """On a GPU it is the stream that waits, and not the host."""
-    result: Tensor = torch.ops._c10d_functional.wait_tensor(pending)
+    found, result = _find(group), _empty_gathered(tensor, group)
+    dist.all_gather(list(result.chunk(found.size())), tensor, found)
     return result
+
+
+@all_gather.register_fake
+def _empty_gathered(tensor: Tensor, group: str) -> Tensor:
+    return tensor.new_empty(_find(group).size() * tensor.size(0), *tensor.shape[1:])
+
+
+@torch.library.custom_op("torch_ext::_all_sum", mutates_args=())
+def all_sum(tensor: Tensor, group: str) -> Tensor:
+    result = tensor.clone()
+    dist.all_reduce(result, group=_find(group))
+    return result
+
+
+all_sum.register_fake(lambda tensor, group: torch.empty_like(tensor))

@@ -52,11 +52,14 @@ def depthwise_conv2d(
         )
     padding = padding if isinstance(padding, str) else _pair("padding", padding)
     arguments = input, weight, bias, _pair("stride", stride), padding, _pair("dilation", dilation)
-    op = torch.ops.torch_ext.depthwise_conv2d
     if out is not None:
-        op(*arguments, activation=activation, negative_slope=negative_slope, out=out)
+        torch.ops.torch_ext._depthwise_conv2d_into(
+            out, *arguments, activation=activation, negative_slope=negative_slope
+        )
         return out
-    result: Tensor = op(*arguments, activation=activation, negative_slope=negative_slope)
+    result: Tensor = torch.ops.torch_ext.depthwise_conv2d(
+        *arguments, activation=activation, negative_slope=negative_slope
+    )
     return result
 
 
@@ -262,23 +265,21 @@ _backward = dispatch.kernel_op(_OP, "_depthwise_backward", _fake_backward)
 backward_out = dispatch.kernel_op(_OP, "_depthwise_backward_out", lambda *_: None)
 
 
-def _convolve_into(*arguments: Any, **keywords: Any) -> None:
-    _convolve(*arguments, **keywords)
+def _convolve_into(out: Tensor, /, *arguments: Any, **keywords: Any) -> None:
+    _convolve(*arguments, **keywords, out=out)  # type: ignore[misc,unused-ignore]
 
 
 def _define_ops() -> None:
-    def schema(overload: str, padding: str, end: str) -> str:
-        return (
-            f"{_OP}{overload}(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, "
-            f"{padding}, int[2] dilation=1, *, str? activation=None, float negative_slope=0.01{end}"
+    for overload, padding in (("", "int[2] padding=0"), (".padding", 'str padding="valid"')):
+        arguments = (
+            f"Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, {padding}, "
+            "int[2] dilation=1, *, str? activation=None, float negative_slope=0.01"
         )
-
-    numbers, named = "int[2] padding=0", 'str padding="valid"'
-    returns, writes = ") -> Tensor", ", Tensor(a!) out) -> ()"
-    dispatch.define_composite_op(schema("", numbers, returns), _convolve)
-    dispatch.define_composite_op(schema(".padding", named, returns), _convolve)
-    dispatch.define_composite_op(schema(".out", numbers, writes), _convolve_into)
-    dispatch.define_composite_op(schema(".padding_out", named, writes), _convolve_into)
+        dispatch.define_composite_op(f"{_OP}{overload}({arguments}) -> Tensor", _convolve)
+        # Not an `out=` overload, for which older compilers insist on a contiguous tensor.
+        dispatch.define_composite_op(
+            f"_{_OP}_into{overload}(Tensor(a!) result, {arguments}) -> ()", _convolve_into
+        )
 
 
 _define_ops()
