@@ -36,7 +36,7 @@ class PixelChunks {
 
   DEVICE PixelChunks(const Problem& p, const Plan& plan, int group, int part)
       : lanes(plan.channels / kChannels),
-        members(blockDim.x / lanes),
+        members(plan.members),
         member(threadIdx.x / lanes),
         local_channel(threadIdx.x % lanes * kChannels),
         channel(group * plan.channels + local_channel),
@@ -105,8 +105,8 @@ class Strand {
  public:
   DEVICE Strand(const View& view, int channel) : view_(view), start_(view.at<T>(0, channel)) {}
 
-  DEVICE void fetch(const ChunkOf<T, true>& chunk, char* slot, bool read_again) const {
-    copy_async(slot, address_of(chunk), chunk.exists(), cache_policy(read_again));
+  DEVICE void fetch(const ChunkOf<T, true>& chunk, char* slot) const {
+    copy_async<16>(slot, address_of(chunk), chunk.exists());
   }
 
   DEVICE void store(const ChunkOf<T, true>& chunk, const Acc<T> (&values)[kWidth<T>]) const {
@@ -115,7 +115,7 @@ class Strand {
   }
 
   // Whatever does not exist is left as it was.
-  DEVICE void fetch(const Chunk& chunk, char* slot, bool /*read_again*/) const {
+  DEVICE void fetch(const Chunk& chunk, char* slot) const {
     const T* from = address_of(chunk);
     if (misalignment(from) == 0 && chunk.last == kWidth<T>) return copy_async<16>(slot, from, true);
     if (!chunk.exists()) return;
@@ -174,72 +174,75 @@ class Strand {
   T* const start_;
 };
 
-// The ring is both a pipeline and a cache. The first pass walks up through the items and leaves the
-// last of them in it. The second walks down: it starts on those, and goes on with the ones that are
-// likeliest to be still in L2. No thread reads another's slots, so neither pass has a barrier.
-// `fetch(item, slot, read_again)` starts an item's copies and `use(item, slot)` consumes them.
+// A thread's slots are both a cache and a pipeline. The first pass walks up: its first items get a
+// slot each and stay there, and the others stream through the last kInFlight slots. The second pass
+// walks down, so it reads again first what is likeliest to be still in L2. No thread reads
+// another's slots, so neither pass has a barrier. `fetch(item, slot)` starts an item's copies and
+// `use(item, slot)` consumes them.
 class Ring {
  public:
   DEVICE Ring(const Plan& plan, int items)
       : plan_(plan),
         items_(items),
+        kept_(max(plan.slots - kInFlight, 0)),
         first_(pinned(plan.scratch_bytes + threadIdx.x * kChunkBytes)) {}
 
   template <typename Fetch>
   DEVICE void start_up(Fetch fetch) const {
 #pragma unroll 1
     for (int item = 0; item < kInFlight; ++item) {
-      if (item < items_) fetch(item, slot(item), is_spilled(item));
+      if (item < items_) fetch(item, slot(item));
       commit_copies();
     }
   }
 
   template <typename Fetch, typename Use>
   DEVICE void walk_up(Fetch fetch, Use use) const {
-    int used = 0, fetched = kInFlight % plan_.slots;
+    int used = 0, fetched = index_of(kInFlight);
 #pragma unroll 1
     for (int item = 0; item < items_; ++item) {
       await_copies<kInFlight - 1>();
       use(item, slot(used));
-      if (item + kInFlight < items_)
-        fetch(item + kInFlight, slot(fetched), is_spilled(item + kInFlight));
+      if (item + kInFlight < items_) fetch(item + kInFlight, slot(fetched));
       commit_copies();
-      if (++used == plan_.slots) used = 0;
-      if (++fetched == plan_.slots) fetched = 0;
+      if (++used == kept_ + kInFlight) used = kept_;
+      if (++fetched == kept_ + kInFlight) fetched = kept_;
     }
   }
 
-  // Fetches, for the items that the second pass starts on, what the first has not left there.
+  // Fetches, for the items that hold a slot between the passes, what the first has not left there.
   template <typename Fetch>
   DEVICE void start_down(Fetch fetch) const {
-    int index = last_slot();
 #pragma unroll 1
-    for (int count = 0; count < max(plan_.slots, kInFlight); ++count, step_down(index)) {
-      if (count < items_) fetch(items_ - 1 - count, slot(index), false);
+    for (int item = 0; item < min(kept_, items_ - kInFlight); ++item) fetch(item, slot(item));
+#pragma unroll 1
+    for (int item = items_ - 1; item >= items_ - kInFlight; --item) {
+      if (item >= 0) fetch(item, slot(index_of(item)));
       commit_copies();
     }
   }
 
   template <typename Fetch, typename Use>
   DEVICE void walk_down(Fetch fetch, Use use) const {
-    int index = last_slot();
+    int index = index_of(items_ - 1);
 #pragma unroll 1
-    for (int item = items_ - 1; item >= 0; --item, step_down(index)) {
+    for (int item = items_ - 1; item >= 0; --item, --index) {
       await_copies<kInFlight - 1>();
       use(item, slot(index));
-      if (item >= plan_.slots) fetch(item - plan_.slots, slot(index), false);
+      if (item - kInFlight >= kept_) fetch(item - kInFlight, slot(index));
       commit_copies();
+      if (index == kept_ && item > kept_) index += kInFlight;
     }
   }
 
  private:
   DEVICE char* slot(int index) const { return shared_memory() + first_ + index * plan_.slot_bytes; }
-  DEVICE bool is_spilled(int item) const { return item < items_ - plan_.slots; }
-  DEVICE int last_slot() const { return max(items_ - 1, 0) % plan_.slots; }
-  DEVICE void step_down(int& index) const { index = (index == 0 ? plan_.slots : index) - 1; }
+  DEVICE int index_of(int item) const {
+    return item < kept_ ? item : kept_ + (item - kept_) % kInFlight;
+  }
 
   const Plan& plan_;
-  const int items_, first_;
+  const int items_, kept_, first_;
 };
 
 }  // namespace torch_ext::batch_norm

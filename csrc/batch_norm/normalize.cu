@@ -1,8 +1,8 @@
 // Batch norm in one launch each way.
 //
 // A block owns one part of one group of channels. It reduces its values as they stream through
-// shared memory, meets the group's other blocks at a grid barrier, and applies the result, starting
-// with the values that are still on chip. Where all channels are too much for the chip, the grid
+// shared memory, meets the group's other blocks at a grid barrier, and applies the result, reading
+// again only what did not stay on chip. Where all channels are too much for the chip, the grid
 // takes the groups in rounds.
 #include <array>
 
@@ -33,14 +33,12 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     const Chunks chunks(p, plan, group, part);
     const Ring ring(plan, group < plan.groups ? chunks.items() : 0);
     Passes passes(p, chunks);
-    const auto fetch_for_reduce = [&](int item, char* slot, bool read_again) {
-      passes.fetch_for_reduce(item, slot, read_again);
+    const auto fetch_for_reduce = [&](int item, char* slot) {
+      passes.fetch_for_reduce(item, slot);
     };
-    const auto fetch_for_apply = [&](int item, char* slot, bool) {
-      passes.fetch_for_apply(item, slot);
-    };
-    const auto fetch_all = [&](int item, char* slot, bool read_again) {
-      passes.fetch_for_reduce(item, slot, read_again), passes.fetch_for_apply(item, slot);
+    const auto fetch_for_apply = [&](int item, char* slot) { passes.fetch_for_apply(item, slot); };
+    const auto fetch_all = [&](int item, char* slot) {
+      passes.fetch_for_reduce(item, slot), passes.fetch_for_apply(item, slot);
     };
     const bool applies = phases.finishes && p.applies();
     if (phases.reduces) {

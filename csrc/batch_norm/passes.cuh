@@ -29,12 +29,10 @@ class Forward {
         residual_(p.residual, chunks.channel),
         output_(p.output, chunks.channel) {}
 
-  DEVICE void fetch_for_reduce(int item, char* slot, bool read_again) const {
-    input_.fetch(chunks_[item], slot, read_again);
-  }
+  DEVICE void fetch_for_reduce(int item, char* slot) const { input_.fetch(chunks_[item], slot); }
 
   DEVICE void fetch_for_apply(int item, char* slot) const {
-    if (p_.residual) residual_.fetch(chunks_[item], staged(slot, 1), false);
+    if (p_.residual) residual_.fetch(chunks_[item], staged(slot, 1));
   }
 
   // Welford's update, which loses nothing to a large mean or to an outlier.
@@ -132,11 +130,11 @@ class Backward {
         grad_input_(p.grad_input, chunks.channel),
         grad_residual_(p.grad_residual, chunks.channel) {}
 
-  DEVICE void fetch_for_reduce(int item, char* slot, bool read_again) const {
+  DEVICE void fetch_for_reduce(int item, char* slot) const {
     const Chunk chunk = chunks_[item];
-    input_.fetch(chunk, slot, read_again);
-    grad_output_.fetch(chunk, staged(slot, 1), read_again);
-    if (p_.residual) residual_.fetch(chunk, staged(slot, 2), read_again);
+    input_.fetch(chunk, slot);
+    grad_output_.fetch(chunk, staged(slot, 1));
+    if (p_.residual) residual_.fetch(chunk, staged(slot, 2));
     if (p_.mask) copy_async<4>(mask_word(slot), p_.mask + (chunk.bit >> 5 << 2), chunk.exists());
   }
 

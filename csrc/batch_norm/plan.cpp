@@ -77,9 +77,12 @@ class Search {
     // A plane off the 16-byte grid can touch one chunk more.
     const int64_t ragged = p_.plane % width_ ? width_ - 1 : 0;
     plan.chunks_per_plane = Divisor(std::max<int64_t>(ceil_div(p_.plane + ragged, width_), 1));
-    const int lanes = plan.channels_last ? channels / width_ : 1;
+
+    // Four pixels of whole sectors are whole cache lines, which keeps each warp's accesses aligned.
+    const int members = plan.channels_last ? threads / (channels / width_) : threads;
+    plan.members = members < 8 ? members : members / 4 * 4;
     const int64_t steps = plan.channels_last ? p_.batch : p_.batch * plan.chunks_per_plane.value;
-    const int64_t items = std::max<int64_t>(ceil_div(steps, int64_t(parts) * (threads / lanes)), 1);
+    const int64_t items = std::max<int64_t>(ceil_div(steps, int64_t(parts) * plan.members), 1);
 
     // Scratch holds two numbers for each of a thread's channels, or later a thread's Sums; and
     // after them the counts, pivots and coefficients.

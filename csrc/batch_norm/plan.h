@@ -21,9 +21,9 @@ struct Plan {
   int channels = 0, groups = 0, parts = 0;
   int64_t workspace_bytes = 0;
 
-  int threads = 0;
-  int groups_per_round = 0;  // that the grid works on at once
-  int slots = 0;             // chunks of each tensor that a thread keeps in shared memory
+  int threads = 0, members = 0;  // of a block, and on each of its channels
+  int groups_per_round = 0;      // that the grid works on at once
+  int slots = 0;                 // chunks of each tensor that a thread keeps in shared memory
   int slot_bytes = 0, scratch_bytes = 0, shared_bytes = 0;
   Divisor chunks_per_plane;
 };

@@ -32,23 +32,6 @@ DEVICE void copy_async(void* shared, const void* global, bool present) {
 #undef TORCH_EXT_COPY
 }
 
-// How long L2 should keep what a copy reads.
-DEVICE uint64_t cache_policy(bool read_again) {
-  uint64_t keep, drop;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(keep));
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(drop));
-  return read_again ? keep : drop;
-}
-
-// As copy_async<16>, under a cache_policy.
-DEVICE void copy_async(void* shared, const void* global, bool present, uint64_t policy) {
-  asm volatile(
-      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
-      "  cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, %3; }" ::"r"(
-          shared_address(shared)),
-      "l"(global), "r"(uint32_t(present)), "l"(policy));
-}
-
 // One 16-byte store. A plain one can be split when the compiler merges it with another branch's.
 template <typename T, int kCount>
 DEVICE void store_chunk(void* global, const Pack<T, kCount>& pack) {

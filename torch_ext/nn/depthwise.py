@@ -57,7 +57,7 @@ class DepthwiseConv2d(torch.nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         # The function would take half the channels for a multiplier of two.
-        if isinstance(input, Tensor) and input.dim() > 2 and input.size(-3) != self.in_channels:
+        if isinstance(input, Tensor) and input.dim() > 2 and input.shape[-3] != self.in_channels:
             raise RuntimeError(
                 f"torch_ext.nn.DepthwiseConv2d: expected input with {self.in_channels} channels, "
                 f"got shape {list(input.shape)}"

@@ -16,7 +16,7 @@ def name_if_shared(group: "dist.ProcessGroup | None") -> str | None:
 
 
 def _find(group: Any) -> "dist.ProcessGroup":
-    return dist.distributed_c10d._resolve_process_group(group)
+    return torch._C._distributed_c10d._resolve_process_group(group)
 
 
 # These are ops of our own because PyTorch's functional all-gather can crash gloo on CUDA tensors.
@@ -24,7 +24,8 @@ def _find(group: Any) -> "dist.ProcessGroup":
 @torch.library.custom_op("torch_ext::_all_gather", mutates_args=())
 def all_gather(tensor: Tensor, group: str) -> Tensor:
     """Every rank's tensor, joined along the first dimension."""
-    found, result = _find(group), _empty_gathered(tensor, group)
+    found = _find(group)
+    result: Tensor = _empty_gathered(tensor, group)
     dist.all_gather(list(result.chunk(found.size())), tensor, found)
     return result
 

@@ -128,7 +128,8 @@ def _convolve(
     negative_slope: float = 0.01,
     out: Tensor | None = None,
 ) -> Tensor:
-    dispatch.expect_tensors(_OP, input=input, weight=weight)
+    if not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
+        dispatch.expect_tensors(_OP, input=input, weight=weight)
     if input.dim() == 3:
         options = stride, padding, dilation, activation, negative_slope
         batch = _convolve(input[None], weight, bias, *options, None if out is None else out[None])
@@ -146,13 +147,13 @@ def _convolve(
         stock = _stock(input, weight, bias, window, code, negative_slope)
         return stock if out is None else dispatch.copy_to_out(_OP, stock, out)
 
-    lower = dispatch.autocast_dtype(input)
-    if lower is not None and input.dtype is not lower and input.dtype in dispatch.AUTOCAST_SOURCES:
-        input = input.to(lower)
-    if weight.dtype is not input.dtype:
-        weight = _cast_parameter("weight", weight, input, input.dtype is lower)
-    if bias is not None and bias.dtype is not input.dtype:
-        bias = _cast_parameter("bias", bias, input, input.dtype is lower)
+    dtype, lower = input.dtype, dispatch.autocast_dtype(input)
+    if lower is not None and dtype is not lower and dtype in dispatch.AUTOCAST_SOURCES:
+        input, dtype = input.to(lower), lower
+    if weight.dtype is not dtype:
+        weight = _cast_parameter("weight", weight, input, dtype is lower)
+    if bias is not None and bias.dtype is not dtype:
+        bias = _cast_parameter("bias", bias, input, dtype is lower)
 
     arguments = input, weight, bias, window, code, negative_slope
     if out is not None:

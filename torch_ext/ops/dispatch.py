@@ -39,7 +39,7 @@ def kernel_op(public_name: str, name: str, fake: Callable[..., Any]) -> Callable
 
     torch.library.register_fake(f"torch_ext::{name}", checked_fake, lib=_REGISTRY)
     _REGISTRY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    op = getattr(torch.ops.torch_ext, name).default
+    op = getattr(torch.ops.torch_ext, name).default.op  # the binding, without its Python wrapper
 
     def call(*arguments: Any) -> Any:
         try:
