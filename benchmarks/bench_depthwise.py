@@ -45,6 +45,11 @@ UNTUNED: list[Layer] = [
 ]
 
 
+def is_main(group: str) -> bool:
+    """The groups named for a filter size, which the headline figures are means of."""
+    return group[0].isdigit()
+
+
 def make_row(group: str, layer: Layer, dtype: torch.dtype, layout: str, device: str) -> harness.Row:
     (batch, channels, *size), k, stride = layer
     if device == "cpu":
@@ -69,6 +74,7 @@ def make_row(group: str, layer: Layer, dtype: torch.dtype, layout: str, device: 
         lambda x, weight: F.conv2d(x, weight, None, stride, k // 2, 1, channels),
         (3 * math.prod(shape) + 2 * outputs) * dtype.itemsize,
         details,
+        compiles=is_main(group),
     )
 
 
@@ -98,7 +104,7 @@ def main() -> None:
     arguments = report.parse_arguments(__doc__)
     records = harness.measure(rows(arguments.device), arguments)
     if arguments.device == "cuda":
-        main_rows = [r for r in records if r["group"][0].isdigit()]
+        main_rows = [r for r in records if is_main(r["group"])]
         overall = [r | {"group": "3x3 to 7x7," + r["group"].split(",")[1]} for r in main_rows]
     else:
         overall = [r | {"group": r["group"].split(",")[0] + ", both layouts"} for r in records]

@@ -24,6 +24,7 @@ class Row:
     stock: Operator
     floor_bytes: int
     details: Callable[..., Record] = field(default=lambda *arguments: {})  # further columns
+    compiles: bool = True  # whether torch.compile is timed too
 
 
 def random_image(shape: Sequence[int], dtype: torch.dtype, layout: str, device: str) -> Tensor:
@@ -68,7 +69,7 @@ def _measure(row: Row, device: str, compiles: bool) -> Record:
     _verify(row, sets[0], gradients[0])
 
     operators = {"ours": row.ours, "eager": row.stock}
-    if compiles:
+    if compiles and row.compiles:
         torch.compiler.reset()
         operators["compiled"] = torch.compile(row.stock, dynamic=False)
 

@@ -32,7 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="mobilenetv2_100" if gpu else "mobilenetv2_050")
     parser.add_argument("--size", type=int, default=224 if gpu else 64, help="of an image's side")
     parser.add_argument("--batch", type=int, default=128 if gpu else 32)
-    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--steps", type=int, default=150 if gpu else 250)
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.size, arguments.batch - 1) < 1:
         parser.error("expected positive --steps and --size, and a --batch of 2 or more")
@@ -87,7 +87,7 @@ def train(name: str, arguments: argparse.Namespace) -> dict[str, float]:
     if name == "accelerated":
         torch_ext.accelerate(model)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, arguments.steps + 1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, arguments.steps + 1)
     autocast = torch.autocast(arguments.device, torch.bfloat16, enabled=arguments.device == "cuda")
 
     epochs = (batches(training, arguments, shuffle=True, drop_last=True) for _ in itertools.count())

@@ -112,7 +112,12 @@ class Task {
   INLINE void read(const View& view, const Strip& strip, Body body, V filler = V{}) const {
     const T* start = view.at<T>(strip.image, first_channel) + strip.element;
     const int whole = strip.length / L, rest = strip.length % L;
-    for (int i = 0; i < whole; ++i) body(i, load(start + i * L));
+    // The hardware cannot foresee the jump from one plane to the next.
+    const T* ahead = start + (kChannelsLast ? 4 : 1) * view.n;
+    for (int i = 0; i < whole; ++i) {
+      __builtin_prefetch(ahead + i * L);
+      body(i, load(start + i * L));
+    }
     if (rest) body(whole, select_by_bits((1u << rest) - 1, load(start + whole * L, rest), filler));
   }
 
