@@ -174,3 +174,15 @@ def test_arguments_on_two_devices(case):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
 def test_gpu_that_is_not_the_current_one(case):
     assert check(case, "cuda:1", torch.float32)["output"].device == torch.device("cuda:1")
+
+
+@tiny
+def test_differentiable_gradient_of_a_parameter_that_also_feeds_the_input(case, device):
+    found = []
+    for function in (case.ours, case.stock):
+        arguments = case.arguments(device)
+        weight = arguments["weight"]
+        arguments["input"] = arguments["input"] + weight.square().mean()
+        loss = function(**arguments, **case.keywords()).square().sum()
+        found.append(torch.autograd.grad(loss, weight, create_graph=True))
+    torch.testing.assert_close(*found)

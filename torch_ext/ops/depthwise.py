@@ -1,5 +1,6 @@
 """Depthwise convolution."""
 
+import itertools
 import json
 import operator
 from collections.abc import Sequence
@@ -196,10 +197,7 @@ class _Depthwise(torch.autograd.Function):
         window, code, slope = ctx.options
         needed = ctx.needs_input_grad
         if torch.is_grad_enabled():
-            cast_bias = None if bias is None else bias.to(input.dtype)
-            with torch.autocast(input.device.type, enabled=False):
-                again = _stock(input, weight.to(input.dtype), cast_bias, window, code, slope)
-            return dispatch.differentiable_gradients(again, gradient, (input, weight, bias), needed)
+            return _differentiable_backward(ctx, gradient, input, weight, bias)
         if code:
             # Convolving again costs two passes over memory, and saves keeping a second tensor.
             values = _forward(input, weight, bias, window, 0, slope) if output is None else output
@@ -218,6 +216,21 @@ class _TransformableDepthwise(_Depthwise):
     @staticmethod
     def forward(*inputs: Any) -> Any:
         return _forward(*inputs)
+
+
+def _differentiable_backward(
+    ctx: Any, gradient: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """Backward through stock operators, for higher derivatives."""
+    # Views cut the graph: an input computed from the weight must not add to its gradient here.
+    views: list[Any] = [
+        t if t is None else t.view_as(t).to(input.dtype) for t in (input, weight, bias)
+    ]
+    with torch.autocast(input.device.type, enabled=False):
+        output = _stock(*views, *ctx.options)
+    wanted = list(itertools.compress(views, ctx.needs_input_grad))
+    found = iter(torch.autograd.grad(output, wanted, gradient, create_graph=True))
+    return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
 
 def _fake_forward(input: Tensor, weight: Tensor, bias: Any, window: Window, *_: Any) -> Tensor:
@@ -267,7 +280,7 @@ backward_out = dispatch.kernel_op(_OP, "_depthwise_backward_out", lambda *_: Non
 
 
 def _convolve_into(out: Tensor, /, *arguments: Any, **keywords: Any) -> None:
-    _convolve(*arguments, **keywords, out=out)  # type: ignore[misc,unused-ignore]
+    _convolve(*arguments, **keywords | {"out": out})
 
 
 def _define_ops() -> None:

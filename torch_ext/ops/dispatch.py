@@ -4,7 +4,7 @@ A public op is a composite: Python that applies an `autograd.Function` over priv
 eager call runs that Python directly, which saves a trip through the dispatcher.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -96,12 +96,3 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     if device is not None and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return None
-
-
-def differentiable_gradients(
-    output: Tensor, grad_output: Tensor, inputs: Sequence[Tensor | None], needed: Sequence[bool]
-) -> tuple[Tensor | None, ...]:
-    """Gradients that can be differentiated again, from an output recomputed by stock PyTorch."""
-    wanted = [t for t, need in zip(inputs, needed, strict=False) if need and t is not None]
-    found = iter(torch.autograd.grad(output, wanted, grad_output, create_graph=True))
-    return tuple(next(found) if need else None for need in needed)
