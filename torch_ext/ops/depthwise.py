@@ -280,7 +280,8 @@ backward_out = dispatch.kernel_op(_OP, "_depthwise_backward_out", lambda *_: Non
 
 
 def _convolve_into(out: Tensor, /, *arguments: Any, **keywords: Any) -> None:
-    _convolve(*arguments, **keywords | {"out": out})
+    keywords["out"] = out
+    _convolve(*arguments, **keywords)
 
 
 def _define_ops() -> None:
