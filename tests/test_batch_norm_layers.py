@@ -3,6 +3,7 @@
 import copy
 import faulthandler
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from expecttest import assert_expected_inline
 
 from tests.checks import assert_close, noise
 from tests.layouts import DENSE
-from torch_ext import nn
+from torch_ext import _library, nn
 
 SHAPES = {"BatchNorm1d": (6, 4, 5), "BatchNorm2d": (6, 4, 5, 3), "BatchNorm3d": (3, 4, 2, 3, 4)}
 OPTIONS = [{}, {"affine": False}, {"track_running_stats": False}, {"momentum": None}]
@@ -121,6 +122,11 @@ def run_rank(rank, store, device):
             dist.all_reduce(mine.grad)
             assert_close(mine.grad, whole.grad)
         torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+    if device == "cuda":  # stock's layer, which an uncovered GPU runs, takes no CPU tensors
+        with mock.patch.object(_library, "_covers_gpu", return_value=False):
+            ours.reset_running_stats()
+            assert_close(ours(*own), expected[share])
+            torch.testing.assert_close(ours.state_dict(), stock.state_dict())
     dist.destroy_process_group()
 
 

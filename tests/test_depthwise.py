@@ -368,3 +368,28 @@ def test_gradient_has_the_weights_strides_under_ddp(device, tmp_path, capfd):
         torch.distributed.destroy_process_group()
     assert torch.equal(layer.weight.grad, gradient)
     assert "Grad strides" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("lower", [None, torch.bfloat16], ids=short)
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=short)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short)
+def test_layer_equals_function_for_every_mix_of_dtypes(dtype, weights, lower, device):
+    layer = DepthwiseConv2d(4, (3, 5), (1, 2), (1, 2), (2, 1), activation="leaky_relu")
+    layer.to(device, weights)
+    x = torch.randn(2, 4, 9, 8, device=device, dtype=dtype, requires_grad=True)
+
+    def function(x):
+        window = layer.stride, layer.padding, layer.dilation
+        return depthwise_conv2d(x, layer.weight, layer.bias, *window, activation="leaky_relu")
+
+    def outcome(call):
+        with torch.autocast(device, lower, enabled=lower is not None):
+            if lower is None and dtype != weights:
+                return message_of(lambda: call(x))
+            output = call(x)
+            with torch.no_grad():
+                assert torch.equal(call(x), output) and not call(x).requires_grad
+        gradients = torch.autograd.grad(output.square().sum(), [x, *layer.parameters()])
+        return [(tensor.dtype, tensor.tolist()) for tensor in (output, *gradients)]
+
+    assert outcome(layer) == outcome(function)

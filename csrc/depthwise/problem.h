@@ -30,8 +30,7 @@ struct Problem {
   HOST_DEVICE int taps() const { return h.filter * w.filter; }
   HOST_DEVICE bool needs_parameter_gradients() const { return grad_weight || grad_bias; }
 
-  // The tensor that the filter slides over, and the one that the sliding produces.
-  HOST_DEVICE const View& source() const { return backward ? grad_output : input; }
+  // The tensor that sliding the filter produces.
   HOST_DEVICE const View& target() const { return backward ? grad_input : output; }
 
   // The workspace holds numbered partial sums, [partial][out channel][taps + 1]. The extra entry

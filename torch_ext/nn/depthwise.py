@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ext.ops.activation import activation_code, describe_activation
-from torch_ext.ops.depthwise import depthwise_conv2d
+from torch_ext.ops.depthwise import depthwise_conv2d, try_shortcut
 
 
 class DepthwiseConv2d(torch.nn.Conv2d):
@@ -56,6 +56,8 @@ class DepthwiseConv2d(torch.nn.Conv2d):
         self.negative_slope = negative_slope
 
     def forward(self, input: Tensor) -> Tensor:
+        if (output := try_shortcut(self, input)) is not None:
+            return output
         # The function would take half the channels for a multiplier of two.
         if isinstance(input, Tensor) and input.dim() > 2 and input.shape[-3] != self.in_channels:
             raise RuntimeError(

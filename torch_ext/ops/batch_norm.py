@@ -220,7 +220,7 @@ class _BatchNorm(torch.autograd.Function):
         else:
             _, _, grad_weight, grad_bias, local = compute(None, parameters + _MOMENTS)
             total = collectives.all_sum(local, options.group)
-            grad_input, grad_residual, *_ = compute(total, images)
+            grad_input, grad_residual = compute(total, images)[:2] if images else (None, None)
         grad_residual = gradient if passes_through else grad_residual
         return grad_input, grad_residual, grad_weight, grad_bias, None, None, None, None
 

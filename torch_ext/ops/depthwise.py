@@ -64,6 +64,35 @@ def depthwise_conv2d(
     return result
 
 
+def try_shortcut(layer: Any, input: Tensor) -> Tensor | None:
+    """Runs a layer's everyday call, which has nothing to parse, cast or trace; None for any other.
+
+    Each Python step on the way to a small kernel costs several times what it costs in a loop.
+    """
+    weight, bias = layer.weight, layer.bias
+    if dispatch.is_traced(input, weight) or type(input) is not Tensor:
+        return None
+    match layer.padding_mode, layer.stride, layer.padding, layer.dilation:
+        case "zeros", (stride_h, stride_w), (pad_h, pad_w), (dilation_h, dilation_w):
+            window = stride_h, stride_w, pad_h, pad_h, pad_w, pad_w, dilation_h, dilation_w
+        case _:
+            return None
+    dtype, lower, shape = input.dtype, dispatch.autocast_dtype(input), input.shape
+    kept_as = dtype if lower is None else torch.float32 if lower is dtype else None
+    if (
+        weight.dtype is not kept_as
+        or (bias is not None and bias.dtype is not kept_as)
+        or len(shape) != 4
+        or shape[1] != layer.in_channels
+        or dispatch.in_func_transform()
+        or not covers(input)
+    ):
+        return None
+    code = 0 if layer.activation is None else activation_code(_OP, layer.activation)
+    apply = _apply if torch.is_grad_enabled() else _forward
+    return apply(input, weight, bias, window, code, layer.negative_slope)
+
+
 def plan(
     input: Tensor,
     weight: Tensor,

@@ -17,6 +17,9 @@ _REGISTRY = torch.library.Library("torch_ext", "FRAGMENT")
 AUTOCAST_SOURCES = (torch.float32, torch.float16, torch.bfloat16)
 
 in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+_is_compiling: Callable[[], bool] = torch.compiler.is_compiling
+_has_torch_function: Callable[[Any], bool] = torch.overrides.has_torch_function
+_is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 
 
 def define_composite_op(schema: str, implementation: Callable[..., Any]) -> None:
@@ -60,11 +63,7 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tenso
 
 def is_traced(*tensors: Any) -> bool:
     """Whether something is recording calls, and should see the public op."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch.overrides.has_torch_function(tensors)
-        or torch._C._get_tracing_state()
-    )
+    return _is_compiling() or _has_torch_function(tensors) or _is_jit_tracing()
 
 
 def expect_tensors(op: str, **arguments: object) -> None:
