@@ -16,6 +16,7 @@ from torch.utils import cpp_extension
 SOURCES = Path("csrc")
 FLAGS = ["-std=c++20", "-O3"]
 HOST_FLAGS = [*FLAGS, "-g0", "-fvisibility=hidden", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
+CPU_FLAGS = ["-ffp-contract=fast", "-fno-math-errno"]
 NVCC_FLAGS = [*FLAGS, "-Xcompiler=-fvisibility=hidden", "-Xfatbin=-compress-all"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
@@ -107,7 +108,7 @@ def cuda_library(shared_sources: list[Path], toolkit: Path, architectures: list[
 def describe_build() -> tuple[list[Extension], dict[str, object]]:
     cpu_sources = list(SOURCES.rglob("*.cpp"))
     libraries = [
-        library(f"_cpu_{name}", cpu_sources, {"cxx": [*HOST_FLAGS, "-ffp-contract=fast", *flags]})
+        library(f"_cpu_{name}", cpu_sources, {"cxx": [*HOST_FLAGS, *CPU_FLAGS, *flags]})
         for name, flags in INSTRUCTION_SETS.items()
     ]
     facts: dict[str, object] = {"torch": torch.__version__}

@@ -43,7 +43,7 @@ def test_public_surface():
         for name in sorted(names)
         if "::_" not in name
     ]
-    for module in (torch_ext, torch_ext.functional, torch_ext.nn):
+    for module in (torch_ext, torch_ext.functional, torch_ext.nn, torch_ext.optim):
         for name in module.__all__:
             value = getattr(module, name)
             arguments = (
@@ -53,19 +53,25 @@ def test_public_surface():
     assert_expected_inline(
         "\n".join(lines),
         """\
+torch_ext::adamw(Tensor[] params, Tensor[] grads, Tensor[] exp_avgs, Tensor[] exp_avg_sqs, Tensor[] steps, Tensor[] max_exp_avg_sqs, Tensor[] residuals, Tensor? tensor_lr=None, Tensor? grad_scale=None, Tensor? found_inf=None, *, float lr=0.001, float beta1=0.90000000000000002, float beta2=0.999, float eps=1e-08, float weight_decay=0.01, bool maximize=False, str formula="torch", str? compensation=None, int seed=0, float? max_grad_norm=None) -> (Tensor[] next_params, Tensor[] next_exp_avgs, Tensor[] next_exp_avg_sqs, Tensor[] next_steps, Tensor[] next_max_exp_avg_sqs, Tensor[] next_residuals)
+torch_ext::adamw_(Tensor(a!)[] params, Tensor[] grads, Tensor(c!)[] exp_avgs, Tensor(d!)[] exp_avg_sqs, Tensor(e!)[] steps, Tensor(f!)[] max_exp_avg_sqs, Tensor(g!)[] residuals, Tensor? tensor_lr=None, Tensor? grad_scale=None, Tensor? found_inf=None, *, float lr=0.001, float beta1=0.90000000000000002, float beta2=0.999, float eps=1e-08, float weight_decay=0.01, bool maximize=False, str formula="torch", str? compensation=None, int seed=0, float? max_grad_norm=None) -> ()
 torch_ext::batch_norm(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, Tensor? bias=None, bool training=False, float momentum=0.10000000000000001, float eps=1.0000000000000001e-05, *, str? activation=None, float negative_slope=0.01, Tensor? residual=None) -> Tensor
 torch_ext::depthwise_conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, int[2] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext::depthwise_conv2d.padding(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, str padding="valid", int[2] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext.accelerate(model)
 torch_ext.functional
 torch_ext.nn
+torch_ext.optim
+torch_ext.functional.adamw_(params, grads, exp_avgs, exp_avg_sqs, steps, max_exp_avg_sqs, residuals, lr, beta1, beta2, eps, weight_decay, maximize, formula, compensation, seed, max_grad_norm, grad_scale, found_inf)
 torch_ext.functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps, activation, negative_slope, residual)
 torch_ext.functional.depthwise_conv2d(input, weight, bias, stride, padding, dilation, activation, negative_slope, out)
 torch_ext.nn.BatchNorm1d(args, activation, negative_slope, kwargs)
 torch_ext.nn.BatchNorm2d(args, activation, negative_slope, kwargs)
 torch_ext.nn.BatchNorm3d(args, activation, negative_slope, kwargs)
 torch_ext.nn.DepthwiseConv2d(channels, kernel_size, stride, padding, dilation, bias, padding_mode, multiplier, activation, negative_slope, device, dtype)
-torch_ext.nn.SyncBatchNorm(args, activation, negative_slope, kwargs)""",
+torch_ext.nn.SyncBatchNorm(args, activation, negative_slope, kwargs)
+torch_ext.optim.AdamW(params, lr, betas, eps, weight_decay, amsgrad, maximize, foreach, capturable, differentiable, fused, max_grad_norm, compensation, state_dtype, seed)
+torch_ext.optim.TransformersAdamW(params, lr, betas, eps, weight_decay, correct_bias, no_deprecation_warning, max_grad_norm, compensation, state_dtype, seed)""",
     )
 
 

@@ -1,6 +1,7 @@
-"""Functions with the arguments, defaults and results of their torch.nn.functional namesakes."""
+"""The operators as functions. Namesakes of torch.nn.functional's take the same arguments."""
 
+from torch_ext.ops.adamw import adamw_
 from torch_ext.ops.batch_norm import batch_norm
 from torch_ext.ops.depthwise import depthwise_conv2d
 
-__all__ = ["batch_norm", "depthwise_conv2d"]
+__all__ = ["adamw_", "batch_norm", "depthwise_conv2d"]

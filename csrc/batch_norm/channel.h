@@ -4,12 +4,6 @@
 #include "batch_norm/problem.h"
 #include "common/activation.h"
 
-#ifdef __CUDACC__
-#define KERNEL_CODE DEVICE
-#else
-#define KERNEL_CODE inline
-#endif
-
 namespace torch_ext::batch_norm {
 
 // The output is (x - mean) * scale + bias. The mean is not folded into the bias, which would lose

@@ -7,6 +7,7 @@
 #include "common/view.h"
 
 #define DEVICE __device__ __forceinline__
+#define KERNEL_CODE DEVICE  // for arithmetic that is also compiled with simd.h
 
 namespace torch_ext {
 
@@ -27,6 +28,17 @@ DEVICE T narrow(Acc<T> x) {
   } else {
     return x;
   }
+}
+
+template <typename T>
+DEVICE Acc<T> load_one(const T* address) {
+  return widen(*address);
+}
+
+// The value that storing as T would leave.
+template <typename T>
+DEVICE Acc<T> rounded(Acc<T> x) {
+  return widen(narrow<T>(x));
 }
 
 // Two 16-bit elements in one register, rounded by one instruction.
@@ -129,6 +141,13 @@ DEVICE float power_of_two(float x) {
   return x;
 }
 
+// Within an ulp, subnormals included, and with no slow path for zero.
+DEVICE float square_root(float x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE double square_root(double x) { return sqrt(x); }
 DEVICE double reciprocal(double x) { return 1 / x; }
 DEVICE float exponential(float x) { return power_of_two(x * 1.44269504f); }
 DEVICE double exponential(double x) { return exp(x); }

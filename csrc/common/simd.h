@@ -16,6 +16,7 @@
 #include "common/view.h"
 
 #define INLINE inline __attribute__((always_inline))
+#define KERNEL_CODE inline  // for arithmetic that is also compiled with numeric.cuh
 
 namespace torch_ext {
 
@@ -280,6 +281,19 @@ INLINE Doubles exponential(Doubles x) {
 INLINE Doubles normal_cdf(Doubles x) {
   for (int i = 0; i < kLanes<double>; ++i) x[i] = 0.5 * std::erfc(x[i] * -0.7071067811865476);
   return x;
+}
+
+template <typename V>
+INLINE V reciprocal(V x) {
+  return 1 / x;
+}
+
+// One instruction, given -fno-math-errno.
+template <typename V>
+INLINE V square_root(V x) {
+  V roots;
+  UNROLL for (int i = 0; i < int(sizeof x / sizeof x[0]); ++i) roots[i] = std::sqrt(x[i]);
+  return roots;
 }
 
 template <typename V>

@@ -4,7 +4,7 @@ A public op is a composite: Python that applies an `autograd.Function` over priv
 eager call runs that Python directly, which saves a trip through the dispatcher.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -27,17 +27,19 @@ def define_composite_op(schema: str, implementation: Callable[..., Any]) -> None
     _REGISTRY.impl(schema.partition("(")[0], implementation, "CompositeImplicitAutograd")
 
 
+def expect_one_device(op: str, arguments: Iterable[object]) -> None:
+    """For fakes: one meta tensor among real ones sends a call where nothing is computed."""
+    devices = {str(value.device) for value in arguments if isinstance(value, Tensor)}
+    if len(devices) > 1:
+        got = " and ".join(sorted(devices))
+        raise RuntimeError(f"torch_ext.{op}: expected all tensors on one device, got {got}")
+
+
 def kernel_op(public_name: str, name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
     """Gives a private op of the compiled libraries its fake, and returns a way to call it."""
 
     def checked_fake(*arguments: Any) -> Any:
-        # One meta tensor among real ones sends the call here, where nothing would be computed.
-        devices = {str(value.device) for value in arguments if isinstance(value, Tensor)}
-        if len(devices) > 1:
-            raise RuntimeError(
-                f"torch_ext.{public_name}: expected all tensors on one device, "
-                f"got {' and '.join(sorted(devices))}"
-            )
+        expect_one_device(public_name, arguments)
         return fake(*arguments)
 
     torch.library.register_fake(f"torch_ext::{name}", checked_fake, lib=_REGISTRY)

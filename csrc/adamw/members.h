@@ -1,0 +1,207 @@
+// Reads and checks the tensors of each parameter. This is part of op.cpp.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+#include "adamw/problem.h"
+#include "common/tensor.h"
+
+namespace torch_ext::adamw {
+
+using torch::headeronly::ScalarType;
+
+constexpr const char* kOp = "adamw";
+constexpr int kStep = kRoles;  // the counter, which is read like a role
+constexpr const char* kNames[] = {"param",          "grad",     "exp_avg", "exp_avg_sq",
+                                  "max_exp_avg_sq", "residual", "step"};
+
+// One tensor of a list. A step reads hundreds of these and that is most of its host time, so unlike
+// an Argument it allocates nothing. It becomes an Argument only to look closer.
+struct Member {
+  const Tensor* tensor = nullptr;
+  int role = 0;
+  size_t position = 0;
+  char* data = nullptr;
+  std::span<const int64_t> sizes, strides;
+  int32_t dtype_code = 0, device_type = 0, device_index = 0;
+
+  Member() = default;
+  Member(const Tensor& tensor, int role, size_t position)
+      : tensor(&tensor), role(role), position(position) {
+    const AtenTensorHandle handle = tensor.get();
+    int64_t dim, *sizes_at, *strides_at;
+    if (aoti_torch_get_dim(handle, &dim) || aoti_torch_get_sizes(handle, &sizes_at) ||
+        aoti_torch_get_strides(handle, &strides_at) || aoti_torch_get_dtype(handle, &dtype_code) ||
+        aoti_torch_get_device_type(handle, &device_type) ||
+        aoti_torch_get_device_index(handle, &device_index) ||
+        aoti_torch_get_data_ptr(handle, reinterpret_cast<void**>(&data))) {
+      fail(kOp, "expected ", name(), " to be a strided tensor with memory, got another kind");
+    }
+    sizes = {sizes_at, size_t(dim)}, strides = {strides_at, size_t(dim)};
+  }
+
+  std::string name() const {
+    const std::string owner = "parameter " + std::to_string(position);
+    return role == kParam ? owner : kNames[role] + (" of " + owner);
+  }
+
+  template <typename Body>
+  void inspect(const Member& other, Body body) const {
+    const std::string own_name = name(), other_name = other.name();
+    body(Argument(kOp, own_name.c_str(), *tensor),
+         Argument(kOp, other_name.c_str(), *other.tensor));
+  }
+
+  bool is_beside(const Member& other) const {
+    return device_type == other.device_type && device_index == other.device_index;
+  }
+
+  DType dtype() const {
+    static const std::array codes{aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(),
+                                  aoti_torch_dtype_float32(), aoti_torch_dtype_float64()};
+    const auto found = std::ranges::find(codes, dtype_code);
+    if (found == codes.end()) inspect(*this, [](auto&& self, auto&&) { self.dtype(); });
+    return DType(found - codes.begin());
+  }
+
+  int64_t numel() const {
+    int64_t count = 1;
+    for (int64_t size : sizes) count *= size;
+    return count;
+  }
+
+  // Elements from the first to the last.
+  int64_t span() const {
+    int64_t last = 0;
+    for (size_t d = 0; d < sizes.size(); ++d) last += (sizes[d] - 1) * strides[d];
+    return last + 1;
+  }
+
+  // For a tensor with elements: whether each stride is the product of the faster dimensions' sizes.
+  bool is_dense() const {
+    const int64_t count = numel();
+    for (int64_t covered = 1; covered < count;) {
+      size_t d = 0;
+      while (d < sizes.size() && (sizes[d] == 1 || strides[d] != covered)) ++d;
+      if (d == sizes.size()) return false;
+      covered *= sizes[d];
+    }
+    return true;
+  }
+
+  bool has_strides_of(const Member& other) const {
+    for (size_t d = 0; d < sizes.size(); ++d) {
+      if (sizes[d] > 1 && strides[d] != other.strides[d]) return false;
+    }
+    return true;
+  }
+};
+
+inline std::unique_ptr<Strides> read_strides(const Member (&members)[kRoles]) {
+  const Member& param = members[kParam];
+  std::vector<int> order;
+  for (size_t d = 0; d < param.sizes.size(); ++d) {
+    if (param.sizes[d] > 1) order.push_back(d);
+  }
+  if (order.size() > Strides::kMostDimensions) {
+    fail(kOp, "expected ", param.name(), " to be laid out like its gradient and state or to have ",
+         "at most ", Strides::kMostDimensions, " dimensions, got ", order.size());
+  }
+  std::ranges::sort(order, {}, [&](int d) { return param.strides[d]; });
+  auto strides = std::make_unique<Strides>();
+  for (int d : order) {
+    for (const Member& member : members) {
+      if (member.tensor) strides->of[member.role][strides->dimensions] = member.strides[d];
+    }
+    strides->sizes[strides->dimensions++] = param.sizes[d];
+  }
+  return strides;
+}
+
+// The bytes that each tensor spans. Threads would race on any that two of them share.
+class Footprints {
+ public:
+  explicit Footprints(size_t parameters) { all_.reserve(parameters * (kRoles + 1)); }
+
+  void add(const Member& member, int64_t bytes) {
+    if (!member.data) {
+      fail(kOp, "expected ", member.name(), " to have memory, got a tensor without");
+    }
+    all_.push_back(
+        {member.data, member.data + bytes, member.tensor, member.role, int(member.position)});
+  }
+
+  void expect_separate() {
+    std::ranges::sort(all_, {}, &Footprint::begin);
+    for (auto a = all_.begin(); a != all_.end(); ++a) {
+      for (auto b = a + 1; b != all_.end() && b->begin < a->end; ++b) {
+        if (a->role == kGrad && b->role == kGrad) continue;
+        const auto [written, other] = a->role == kGrad ? std::pair(b, a) : std::pair(a, b);
+        written->member().inspect(other->member(), [](const Argument& one, const Argument& two) {
+          torch_ext::expect_separate({&one}, {&two});
+        });
+      }
+    }
+  }
+
+ private:
+  struct Footprint {
+    const char *begin, *end;
+    const Tensor* tensor;
+    int role, position;
+
+    Member member() const { return Member(*tensor, role, position); }
+  };
+  std::vector<Footprint> all_;
+};
+
+inline Parameter read_parameter(const Member (&members)[kRoles], const Member& step,
+                                const Member& first, Footprints& footprints) {
+  const Member &param = members[kParam], &exp_avg = members[kExpAvg];
+  Parameter parameter{.arrays = {.count = param.numel()},
+                      .dtype = param.dtype(),
+                      .state_dtype = exp_avg.dtype(),
+                      .step = reinterpret_cast<float*>(step.data)};
+  if ((parameter.dtype == DType::float64) != (parameter.state_dtype == DType::float64)) {
+    fail(kOp, "expected ", exp_avg.name(), " to be float64 only if the parameter is, got ",
+         parameter.state_dtype, " beside ", parameter.dtype);
+  }
+  if (step.dtype() != DType::float32 || step.numel() != 1 || !step.is_beside(first)) {
+    step.inspect(first, [](const Argument& one, const Argument& other) {
+      one.expect_device_of(other).expect_dtype(ScalarType::Float).expect_sizes({});
+    });
+  }
+  footprints.add(step, sizeof(float));
+
+  const bool is_dense = parameter.arrays.count == 0 || param.is_dense();
+  bool is_flat = true;
+  for (const Member& member : members) {
+    if (!member.tensor) continue;
+    const bool is_moment = member.role >= kExpAvg && member.role <= kMaxExpAvgSq;
+    const Member& model = is_moment ? exp_avg : param;
+    if (!member.is_beside(first)) {
+      member.inspect(first, [](auto&& one, auto&& other) { one.expect_device_of(other); });
+    }
+    if (member.dtype_code != model.dtype_code) {
+      member.inspect(model, [](auto&& one, auto&& other) { one.expect_like(other); });
+    }
+    if (!std::ranges::equal(member.sizes, param.sizes)) {
+      member.inspect(param, [](auto&& one, auto&& other) { one.expect_sizes(other.sizes); });
+    }
+    if (parameter.arrays.count == 0) continue;
+    if (!is_dense || !member.has_strides_of(param)) {
+      is_flat = false;
+      if (member.role != kGrad) {
+        member.inspect(param, [](const Argument& one, auto&&) { expect_separate({&one}, {}); });
+      }
+    }
+    parameter.arrays.of[member.role] = member.data;
+    footprints.add(member, member.span() * size_of(model.dtype()));
+  }
+  if (!is_flat) parameter.strides = read_strides(members);
+  return parameter;
+}
+
+}  // namespace torch_ext::adamw

@@ -1,0 +1,177 @@
+#include <cmath>
+
+#include "adamw/members.h"
+
+namespace torch_ext::adamw {
+namespace {
+
+using Tensors = std::vector<Tensor>;
+
+// A tensor on the CPU is read now, and one on a GPU when the kernel runs.
+Scalar read_scalar(const char* name, const Tensor& tensor, const Argument& beside) {
+  const Argument argument(kOp, name, tensor);
+  if (argument.numel() != 1) {
+    fail(kOp, "expected ", name, " to hold one number, got shape ", Listed{argument.sizes});
+  }
+  if (argument.device_type != aoti_torch_device_type_cpu()) {
+    return {0, argument.expect_device_of(beside).data, argument.dtype()};
+  }
+  if (argument.dtype() == DType::float32) return {*static_cast<const float*>(argument.data)};
+  if (argument.dtype() == DType::float64) return {*static_cast<const double*>(argument.data)};
+  return {*static_cast<const double*>(torch::stable::to(tensor, ScalarType::Double).data_ptr())};
+}
+
+// A group's entries in the op's `numbers` and `options`. torch_ext/ops/adamw.py writes them.
+struct GroupNumbers {
+  double lr, beta1, beta2, eps, weight_decay;
+};
+struct GroupOptions {
+  enum Compensation { none, stochastic, kahan };
+  int64_t size, formula, compensation, amsgrad, maximize;
+  int64_t lr, beta1, beta2;  // positions in `scalars`, or -1 for the number
+};
+
+template <typename Record, typename Word>
+std::vector<Record> read_records(const char* name, const std::vector<Word>& words, size_t count) {
+  if (words.size() * sizeof(Word) != count * sizeof(Record)) {
+    fail(kOp, "expected ", count * sizeof(Record) / sizeof(Word), " ", name, ", got ",
+         words.size());
+  }
+  std::vector<Record> records(count);
+  std::copy_n(reinterpret_cast<const char*>(words.data()), count * sizeof(Record),
+              reinterpret_cast<char*>(records.data()));
+  return records;
+}
+
+Hyperparameters read_group(const GroupNumbers& numbers, const GroupOptions& options,
+                           const Tensors& scalars, const Argument& beside) {
+  const auto read = [&](const char* name, double number, int64_t position, double least,
+                        double bound) {
+    if (position >= int64_t(scalars.size()))
+      fail(kOp, "expected a tensor for ", name, ", got none");
+    const Scalar scalar =
+        position < 0 ? Scalar{number} : read_scalar(name, scalars[position], beside);
+    if (!(scalar.value >= least && scalar.value < bound)) {
+      fail(kOp, "expected ", name, " in [0, ", bound, "), got ", scalar.value);
+    }
+    return scalar;
+  };
+  if (uint64_t(options.formula) > 2 || uint64_t(options.compensation) > 2) {
+    fail(kOp, "expected a formula and a compensation from 0 to 2, got ", options.formula, " and ",
+         options.compensation);
+  }
+  constexpr double kLeastLr = -1e-12;  // a schedule that ends at zero may overshoot by a rounding
+  return {read("lr", numbers.lr, options.lr, kLeastLr, INFINITY),
+          read("beta1", numbers.beta1, options.beta1, 0, 1),
+          read("beta2", numbers.beta2, options.beta2, 0, 1),
+          read("eps", numbers.eps, -1, 0, INFINITY).value,
+          read("weight_decay", numbers.weight_decay, -1, 0, INFINITY).value,
+          Formula(options.formula),
+          bool(options.maximize),
+          options.compensation != GroupOptions::none};
+}
+
+// Hands out a list's entries to the parameters that need one.
+template <typename Entry>
+class Queue {
+ public:
+  Queue(const char* name, const std::vector<Entry>& entries) : name_(name), entries_(entries) {}
+
+  const Entry& next(size_t position) {
+    if (taken_ == entries_.size()) {
+      fail(kOp, "expected ", name_, " for parameter ", position, ", got a list of only ", taken_);
+    }
+    return entries_[taken_++];
+  }
+
+  void expect_used_up() const {
+    if (taken_ < entries_.size()) {
+      fail(kOp, "expected a list of ", taken_, " for ", name_, ", got one of ", entries_.size());
+    }
+  }
+
+ private:
+  const char* name_;
+  const std::vector<Entry>& entries_;
+  size_t taken_ = 0;
+};
+
+// With neither `measures` nor `updates`, this only checks its arguments.
+void step(Tensors params, Tensors grads, Tensors exp_avgs, Tensors exp_avg_sqs,
+          Tensors max_exp_avg_sqs, Tensors residuals, Tensors steps, Ints seed_list,
+          Tensors scalars, std::vector<double> number_list, Ints option_list,
+          OptionalTensor grad_scale, OptionalTensor found_inf, OptionalTensor grad_norm,
+          double max_norm, bool measures, bool updates) {
+  if (params.empty()) fail(kOp, "expected one parameter or more, got none");
+  const Argument beside(kOp, "parameter 0", params[0]), norm(kOp, "grad_norm", grad_norm);
+  Problem p{.measures = measures && norm, .updates = updates};
+  if (grad_scale) p.scaling.grad_scale = read_scalar("grad_scale", *grad_scale, beside);
+  if (found_inf) p.scaling.found_inf = read_scalar("found_inf", *found_inf, beside);
+  if (norm) {
+    if (!(max_norm >= 0)) fail(kOp, "expected max_grad_norm of 0 or more, got ", max_norm);
+    if (norm.dtype() != DType::float64) norm.expect_dtype(ScalarType::Float);
+    p.scaling.norm = norm.expect_device_of(beside).expect_sizes({}).data;
+    p.scaling.norm_dtype = norm.dtype(), p.scaling.max_norm = max_norm;
+  }
+
+  const size_t groups = number_list.size() * sizeof(double) / sizeof(GroupNumbers);
+  const auto numbers = read_records<GroupNumbers>("numbers", number_list, groups);
+  const auto options = read_records<GroupOptions>("options", option_list, groups);
+  std::vector<Hyperparameters> hyperparameters(groups);
+  Queue<Tensor> lists[] = {{kNames[kParam], params},
+                           {kNames[kGrad], grads},
+                           {kNames[kExpAvg], exp_avgs},
+                           {kNames[kExpAvgSq], exp_avg_sqs},
+                           {kNames[kMaxExpAvgSq], max_exp_avg_sqs},
+                           {kNames[kResidual], residuals},
+                           {kNames[kStep], steps}};
+  Queue seeds("seed", seed_list);
+  const Member first(params[0], kParam, 0);
+  Footprints footprints(params.size());
+  p.parameters.reserve(params.size());
+  for (size_t g = 0; g < groups; ++g) {
+    hyperparameters[g] = read_group(numbers[g], options[g], scalars, beside);
+    for (int64_t i = 0; i < options[g].size; ++i) {
+      const size_t position = p.parameters.size();
+      const auto next = [&](int role) {
+        return Member(lists[role].next(position), role, position);
+      };
+      Member members[kRoles] = {next(kParam), next(kGrad), next(kExpAvg), next(kExpAvgSq)};
+      if (options[g].amsgrad) members[kMaxExpAvgSq] = next(kMaxExpAvgSq);
+      if (options[g].compensation == GroupOptions::kahan && size_of(members[kParam].dtype()) == 2) {
+        members[kResidual] = next(kResidual);
+      }
+      p.parameters.push_back(read_parameter(members, next(kStep), first, footprints));
+      p.parameters.back().hyperparameters = &hyperparameters[g];
+      if (hyperparameters[g].dithers) p.parameters.back().seed = seeds.next(position);
+    }
+  }
+  for (const auto& list : lists) list.expect_used_up();
+  footprints.expect_separate();
+
+  const DeviceScope device(beside);
+  if (!p.measures && !p.updates) return;
+  OptionalTensor workspace;
+  if (const int64_t bytes = workspace_bytes(p, device.limits)) {
+    workspace = beside.allocate_bytes(bytes);
+    p.workspace = workspace->data_ptr();
+  }
+  run(p, device);
+}
+
+}  // namespace
+
+#ifndef USE_CUDA
+STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  library.def(
+      "_adamw_step(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] exp_avgs, "
+      "Tensor(c!)[] exp_avg_sqs, Tensor(d!)[] max_exp_avg_sqs, Tensor(e!)[] residuals, "
+      "Tensor(f!)[] steps, int[] seeds, Tensor[] scalars, float[] numbers, int[] options, "
+      "Tensor? grad_scale, Tensor? found_inf, Tensor(g!)? grad_norm, float max_grad_norm, "
+      "bool measures, bool updates) -> ()");
+}
+#endif
+
+TORCH_EXT_KERNELS(library) { library.impl("_adamw_step", TORCH_BOX(&step)); }
+
+}  // namespace torch_ext::adamw

@@ -1,0 +1,199 @@
+"""Takes an AdamW step over any mix of parameters: devices, complex numbers and DTensor shards."""
+
+import itertools
+import sys
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torch_ext._library import covers
+from torch_ext.ops import adamw_group, dispatch
+from torch_ext.ops.adamw_group import COMPENSATIONS, FORMULAS, Group, Scaling
+
+# A device, and the process groups over which the tensors there are sharded.
+Place = tuple[torch.device, tuple[Any, ...]]
+
+
+def step(groups: Sequence[Group], scaling: Scaling, differentiable: bool = False) -> Tensor | None:
+    """Updates every parameter, or raises and updates none. Returns the norm if it clips."""
+    params = [*itertools.chain.from_iterable(group.params for group in groups)]
+    if not params:
+        return None
+    first = params[0]
+    norm_dtype = torch.promote_types(first.dtype.to_real(), torch.float32)
+    if differentiable or not covers(first) or any(map(_is_dtensor, set(map(type, params)))):
+        norm = _step_in_places(groups, scaling, norm_dtype, differentiable)
+    else:
+        # The op looks at every tensor before it writes, and in a fraction of Python's time.
+        norm = None if scaling.max_grad_norm is None else first.new_empty((), dtype=norm_dtype)
+        try:
+            _run_kernels(groups, scaling, norm, measures=True, updates=True)
+        except RuntimeError:
+            _expect_dense_gradients(groups)
+            if all(param.device == first.device and not param.is_complex() for param in params):
+                raise
+            norm = _step_in_places(groups, scaling, norm_dtype, differentiable)
+    torch.autograd.graph.increment_version(params)
+    return norm
+
+
+def _expect_dense_gradients(groups: Sequence[Group]) -> None:
+    for layout in {grad.layout for group in groups for grad in group.grads} - {torch.strided}:
+        raise RuntimeError(
+            f"torch_ext.adamw: expected dense gradients, got a {layout} one"
+        ) from None
+
+
+def _run_kernels(
+    groups: Sequence[Group],
+    scaling: Scaling,
+    norm: Tensor | None = None,
+    *,
+    measures: bool = False,
+    updates: bool = False,
+) -> None:
+    """For plain tensors on one device. Unless it measures or updates, it only checks them."""
+    params: list[Tensor] = []
+    grads: list[Tensor] = []
+    names = "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "residual", "step"
+    state: dict[str, list[Tensor]] = {name: [] for name in names}
+    seeds: list[int] = []
+    scalars: list[Tensor] = []
+    numbers: list[float] = []
+    options: list[int] = []
+    for settings, formula, own_params, own_grads, states, positions in groups:
+        params += own_params
+        grads += own_grads
+        amsgrad, compensation = bool(settings.get("amsgrad")), settings.get("compensation")
+        for name in ("exp_avg", "exp_avg_sq", "step", "max_exp_avg_sq")[: 3 + amsgrad]:
+            state[name] += map(itemgetter(name), states)
+        if compensation is not None:
+            adamw_group.expect_one_of("compensation", compensation, COMPENSATIONS)
+            first_seed = settings.get("seed", 0) * 0x9E3779B97F4A7C15 % 2**62
+            seeds += [first_seed + position for position in positions]
+        if compensation == "kahan":
+            pairs = zip(own_params, states, strict=True)
+            state["residual"] += [
+                own["residual"] for param, own in pairs if adamw_group.has_residual(settings, param)
+            ]
+
+        # These are GroupOptions and GroupNumbers in csrc/adamw/op.cpp.
+        codes = FORMULAS.index(formula), COMPENSATIONS.index(compensation)
+        options += len(own_params), *codes, amsgrad, bool(settings.get("maximize"))
+        for value in (settings["lr"], *settings["betas"]):
+            options.append(len(scalars) if isinstance(value, Tensor) else -1)
+            numbers.append(0.0 if isinstance(value, Tensor) else value)
+            if isinstance(value, Tensor):
+                scalars.append(value)
+        numbers += settings["eps"], settings["weight_decay"]
+
+    device = params[0].device
+    _kernel_op(
+        params,
+        grads,
+        *state.values(),
+        seeds,
+        [value if value.is_cpu else value.to(device) for value in scalars],
+        numbers,
+        options,
+        *(None if value is None else _local(value).to(device) for value in scaling[:2]),
+        norm,
+        scaling.max_grad_norm or 0.0,
+        measures,
+        updates,
+    )
+
+
+def _step_in_places(
+    groups: Sequence[Group], scaling: Scaling, norm_dtype: torch.dtype, differentiable: bool
+) -> Tensor | None:
+    """Checks every place, then measures every place, and only then updates any."""
+    _expect_dense_gradients(groups)
+    places = _split_by_place(groups)
+    is_ours = {
+        place: not differentiable and covers(parts[0].params[0]) for place, parts in places.items()
+    }
+    for place, parts in places.items():
+        if not is_ours[place]:
+            for group in parts:
+                adamw_group.stock_check(group)
+        elif len(places) > 1 and scaling.max_grad_norm is None:  # measuring checks as well
+            _run_kernels(parts, scaling)
+
+    norm = None
+    for place, parts in places.items() if scaling.max_grad_norm is not None else ():
+        device, process_groups = place
+        if is_ours[place]:
+            share = torch.empty((), dtype=norm_dtype, device=device)
+            _run_kernels(parts, scaling, share, measures=True)
+        else:
+            share = adamw_group.stock_norm(parts, scaling, norm_dtype)
+        for process_group in process_groups:
+            share = share.square()
+            dist.all_reduce(share, group=process_group)
+            share = share.sqrt()
+        norm = share if norm is None else torch.hypot(norm, share.to(norm.device))
+
+    for place, parts in places.items():
+        if is_ours[place]:
+            _run_kernels(parts, scaling, None if norm is None else norm.to(place[0]), updates=True)
+        else:
+            for group in parts:
+                adamw_group.stock_update(group, scaling, norm)
+    return norm
+
+
+def _split_by_place(groups: Sequence[Group]) -> dict[Place, list[Group]]:
+    """Groups of local, real tensors, in an order that is the same on every rank."""
+    places: dict[Place, list[Group]] = {}
+    for group in groups:
+        own_places = [_place_of(param) for param in group.params]
+        local = group._replace(
+            params=[_local(param) for param in group.params],
+            grads=list(map(_local_gradient, group.params, group.grads)),
+            states=[{name: _local(value) for name, value in own.items()} for own in group.states],
+        )
+        for place in dict.fromkeys(own_places):
+            places.setdefault(place, []).append(local.select([own == place for own in own_places]))
+    return places
+
+
+def _is_dtensor(kind: type) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and so seldom there
+    return module is not None and issubclass(kind, module.DTensor)
+
+
+def _place_of(param: Any) -> Place:
+    if not _is_dtensor(type(param)):
+        return param.device, ()
+    if any(placement.is_partial() for placement in param.placements):
+        raise RuntimeError(
+            f"torch_ext.adamw: expected sharded or replicated parameters, got {param.placements}"
+        )
+    sharded = [d for d, placement in enumerate(param.placements) if not placement.is_replicate()]
+    return param.device, tuple(map(param.device_mesh.get_group, sharded))
+
+
+def _local(value: Any) -> Any:
+    if _is_dtensor(type(value)):
+        value = value.to_local()
+    if isinstance(value, Tensor) and value.is_complex():
+        value = torch.view_as_real(value)
+    return value
+
+
+def _local_gradient(param: Any, grad: Any) -> Any:
+    if _is_dtensor(type(param)) and grad.placements != param.placements:
+        grad = grad.redistribute(placements=param.placements)
+    return _local(grad.resolve_conj() if grad.is_complex() else grad)
+
+
+def _fake(*arguments: Any) -> None:
+    dispatch.expect_one_device("adamw", [tensor for tensors in arguments[:7] for tensor in tensors])
+
+
+_kernel_op = dispatch.kernel_op("adamw", "_adamw_step", _fake)

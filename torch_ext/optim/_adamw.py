@@ -1,0 +1,177 @@
+"""The two AdamW optimizers."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.optim.optimizer import ParamsT
+
+from torch_ext.ops import adamw_step
+from torch_ext.ops.adamw_group import Group, Scaling
+from torch_ext.optim import _settings, _state
+
+_grad_of = attrgetter("grad")
+
+
+class _Base(torch.optim.Optimizer):
+    _step_supports_amp_scaling = True  # a GradScaler then sets `grad_scale` and `found_inf`
+
+    max_grad_norm: float | None
+    grad_norm: Tensor | None = None
+
+    def _initialize(
+        self, params: ParamsT, defaults: dict[str, Any], max_grad_norm: float | None, **extras: Any
+    ) -> None:
+        _settings.check_max_grad_norm(max_grad_norm)
+        self.max_grad_norm = max_grad_norm
+        # Unless they are used, our own settings stay out of the groups and so of the state dict.
+        defaults |= {name: value for name, value in extras.items() if value is not None}
+        _settings.check(defaults)
+        torch.optim.Optimizer.__init__(self, params, defaults)
+
+    def _formula(self, group: dict[str, Any]) -> str:
+        return "torch"
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            _settings.check(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes one step, and returns what `closure` returns."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update()
+        return loss
+
+    # The step is one op already. Tracing it would gain nothing, and would compile again for each
+    # learning rate.
+    @_disable_dynamo
+    def _update(self) -> None:
+        differentiable = self.defaults.get("differentiable", False)
+        scaler = vars(self).get("grad_scale"), vars(self).get("found_inf")
+        with torch.set_grad_enabled(differentiable):
+            self.grad_norm = adamw_step.step(
+                self._groups_with_gradients(), Scaling(*scaler, self.max_grad_norm), differentiable
+            )
+
+    def _groups_with_gradients(self) -> list[Group]:
+        groups, first = [], 0
+        for settings in self.param_groups:
+            params = settings["params"]
+            grads, positions = list(map(_grad_of, params)), range(first, first + len(params))
+            first += len(params)
+            group = Group(settings, self._formula(settings), params, grads, params, positions)
+            if type(None) in map(type, grads):
+                group = group.select([grad is not None for grad in grads])
+            if states := list(map(self.state.__getitem__, group.params)):
+                _state.complete(settings, group.params, states)
+                groups.append(group._replace(states=states))
+        return groups
+
+    def state_dict(self) -> dict[str, Any]:
+        with self.register_state_dict_post_hook(_state.place_counters, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # PyTorch would round all state to its parameter's dtype. These hooks, inside any of the
+        # user's, carry it past that.
+        loader = _state.Loader()
+        with (
+            self.register_load_state_dict_pre_hook(loader.take),
+            self.register_load_state_dict_post_hook(loader.install, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"max_grad_norm": self.max_grad_norm}
+
+
+class AdamW(_Base, torch.optim.AdamW):
+    """`torch.optim.AdamW`, with its arguments, results and state dict.
+
+    `foreach`, `fused` and `capturable` are only recorded: the step is always fused and capturable.
+
+    Args:
+        max_grad_norm: clips by the norm of all gradients together, and leaves that norm in
+            `grad_norm`. The gradients themselves are not changed.
+        compensation: "kahan" or "stochastic", to keep updates that 16 bits would round away.
+        state_dtype: of the moments, if not the parameter's.
+        seed: of the noise that `compensation` rounds with; 0 if not given.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        compensation: str | None = None,
+        state_dtype: torch.dtype | None = None,
+        seed: int | None = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "foreach": foreach,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "fused": fused,
+            "decoupled_weight_decay": True,
+        }
+        extras = {"compensation": compensation, "state_dtype": state_dtype, "seed": seed}
+        self._initialize(params, defaults, max_grad_norm, **extras)
+
+
+class TransformersAdamW(_Base):
+    """The `AdamW` that Hugging Face transformers had until 4.50, with its arguments and state.
+
+    It adds `eps` before the bias correction and decays a parameter after moving it. The keywords
+    are those of `torch_ext.optim.AdamW`.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        correct_bias: bool = True,
+        no_deprecation_warning: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+        compensation: str | None = None,
+        state_dtype: torch.dtype | None = None,
+        seed: int | None = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "correct_bias": correct_bias,
+        }
+        extras = {"compensation": compensation, "state_dtype": state_dtype, "seed": seed}
+        self._initialize(params, defaults, max_grad_norm, **extras)
+
+    def _formula(self, group: dict[str, Any]) -> str:
+        return "transformers" if group["correct_bias"] else "transformers_uncorrected"
