@@ -151,10 +151,4 @@ KERNEL_CODE auto passes_gradient(const Activation& activation, V z) {
   return activation.kind == Activation::relu6 ? !(z <= zero || z >= zero + 6) : !(z <= zero);
 }
 
-// What a gradient becomes where the mask's bit is clear.
-template <typename Scalar, typename V>
-KERNEL_CODE V blocked_gradient(const Activation& activation, V g) {
-  return activation.kind == Activation::leaky_relu ? g * activation.slope<Scalar>() : V{};
-}
-
 }  // namespace torch_ext::batch_norm

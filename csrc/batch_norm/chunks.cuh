@@ -50,7 +50,7 @@ class PixelChunks {
   DEVICE Chunk operator[](int item) const {
     const int pixel = first_ + member + item * step_;
     return {unsigned(pixel), 0, 0, pixel < int(p_.batch) ? last_ : 0,
-            8 * (pixel * p_.mask_pitch()) + channel};
+            int64_t(uint64_t(unsigned(pixel)) * ((p_.channels + 7u) & ~7u)) + channel};
   }
 
  private:

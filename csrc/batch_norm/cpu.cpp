@@ -228,7 +228,8 @@ class Task {
       for (size_t i = 0; i < vectors; ++i) {
         const unsigned lanes =
             L > 8 ? bits[2 * i] | bits[2 * i + 1] << 8 : bits[i * L / 8] >> i * L % 8;
-        g[i] = select_by_bits(lanes, g[i], blocked_gradient<Scalar>(p_.activation, g[i]));
+        const bool leaks = p_.activation.kind == Activation::leaky_relu;
+        g[i] = select_by_bits(lanes, g[i], leaks ? g[i] * p_.activation.slope<Scalar>() : Vec<T>{});
       }
     } else {
       activate_backward<Scalar>(p_.activation, std::span(z, vectors), std::span(g, vectors));

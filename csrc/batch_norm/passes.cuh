@@ -99,7 +99,14 @@ class Forward {
   // Lanes whose chunks are shorter than a byte of the mask pool their bits.
   DEVICE void write_mask(const Chunk& chunk, const Scalar (&z)[V]) const {
     unsigned bits = 0;
-    UNROLL for (int i = 0; i < V; ++i) bits |= unsigned(passes_gradient(p_.activation, z[i])) << i;
+    const auto gather = [&](Activation::Kind kind) {
+      UNROLL for (int i = 0; i < V; ++i) bits |= unsigned(passes_gradient({kind}, z[i])) << i;
+    };
+    switch (p_.activation.kind) {
+      case Activation::leaky_relu: gather(Activation::leaky_relu); break;
+      case Activation::relu6: gather(Activation::relu6); break;
+      default: gather(Activation::relu);
+    }
     bits = chunk.exists() ? (bits << chunk.bit % 8) | 256 : 0;
     UNROLL for (int lane = 1; lane < 8 / V; lane *= 2) bits |=
         __shfl_xor_sync(kAllLanes, bits, lane);
@@ -190,8 +197,12 @@ class Backward {
     UNROLL for (int i = 0; i < V; ++i) centred[i] -= coefficients[i % kOwn].mean;
     if (p_.mask) {
       const uint32_t bits = *reinterpret_cast<const uint32_t*>(mask_word(slot)) >> (chunk.bit & 31);
-      UNROLL for (int i = 0; i < V; ++i) {
-        g[i] = bits >> i & 1 ? g[i] : blocked_gradient<Scalar>(p_.activation, g[i]);
+      // With the kind tested for each element, the compiler branches on every bit.
+      if (p_.activation.kind == Activation::leaky_relu) {
+        const Scalar slope = p_.activation.slope<Scalar>();
+        UNROLL for (int i = 0; i < V; ++i) g[i] *= bits & 1 << i ? 1 : slope;
+      } else {
+        UNROLL for (int i = 0; i < V; ++i) g[i] = bits & 1 << i ? g[i] : 0;
       }
     } else if (p_.activation) {
       Scalar z[V];

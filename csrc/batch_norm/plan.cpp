@@ -10,12 +10,16 @@ namespace {
 
 // The cost model's unit is the time in which a multiprocessor moves one byte while all are busy.
 constexpr double kRoundCost = 50e3;    // filling the pipeline and reducing within a block
-constexpr double kBarrierCost = 60e3;  // and then across blocks
+constexpr double kBarrierCost = 90e3;  // and then across blocks
 constexpr double kFastestShare = 1.6;  // of a multiprocessor's usual bandwidth, when others idle
-constexpr double kL2Share = 150e3;     // bytes a multiprocessor finds there in the second pass
-constexpr double kL2Cost = 0.5;
-constexpr double kLinePieceCost = 16;  // for pieces that are whole cache lines
-constexpr double kPieceCost = 64;  // memory moves a piece of n bytes as if it had that many more
+constexpr double kL2Share = 250e3;     // bytes a multiprocessor finds there in the second pass
+constexpr double kL2Cost = 0.3;
+
+// Memory moves a piece of n bytes as if it had this many more. Pieces that are whole cache lines,
+// or whose neighbours other blocks read at the same time, cost a fraction of that.
+constexpr double kPieceCost = 64;
+constexpr double kWholeLineShare = 0.25;
+constexpr double kSameRoundShare = 0.2;
 
 constexpr int kRegisters = 128;
 
@@ -113,8 +117,9 @@ class Search {
     double bytes = double(items) * plan.threads * traffic_.once + spilled - from_l2 * (1 - kL2Cost);
     if (plan.channels_last && plan.groups > 1) {
       const int piece = plan.channels * size_of(p_.dtype);
-      bytes *= 1 + ((piece | p_.channels * size_of(p_.dtype)) % 128 ? kPieceCost : kLinePieceCost) /
-                       piece;
+      const bool has_whole_lines = (piece | p_.channels * size_of(p_.dtype)) % 128 == 0;
+      bytes *= 1 + kPieceCost / piece * (has_whole_lines ? kWholeLineShare : 1) *
+                       (plan.groups_per_round == plan.groups ? kSameRoundShare : 1);
     }
     const double share = std::min(double(processors) * in_turn / blocks,
                                   kFastestShare * together * plan.threads / kMostThreads);
