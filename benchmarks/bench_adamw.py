@@ -88,16 +88,13 @@ class Trainer:
         self.optimizer.step()
 
     def wall_time(self) -> float:
-        """Median microseconds from calling a step, on fresh gradient tensors, to an idle GPU."""
-        times = []
-        for _ in range(15):
-            self.refresh()
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            self.step()
-            torch.cuda.synchronize()
-            times.append((time.perf_counter() - start) * 1e6)
-        return statistics.median(times)
+        """Microseconds from calling a step, on fresh gradient tensors, to an idle GPU."""
+        self.refresh()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        self.step()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1e6
 
     def bytes_moved(self, clips: bool) -> int:
         """Each gradient is read, once more for its norm, and all else is read and written."""
@@ -126,7 +123,7 @@ def measure(
     record["efficiency"] = record["floor"] / record["ours"]
     record["vs fused"] = record["fused"] / record["ours"]
     if device == "cuda":
-        rounds = [[trainer.wall_time() for trainer in (ours, stock)] for _ in range(5)]
+        rounds = [[trainer.wall_time() for trainer in (ours, stock)] for _ in range(100)]
         mine, theirs = map(statistics.median, zip(*rounds, strict=True))
         record |= {"wall, ours": mine, "wall, fused": theirs, "vs fused, wall": theirs / mine}
     return record

@@ -17,10 +17,30 @@ constexpr int kStep = kRoles;  // the counter, which is read like a role
 constexpr const char* kNames[] = {"param",          "grad",     "exp_avg", "exp_avg_sq",
                                   "max_exp_avg_sq", "residual", "step"};
 
+// A `Tensor[]` argument. As a vector of Tensors it would cost one more allocation for each.
+class TensorList {
+ public:
+  TensorList(StableListHandle list) {
+    size_t size = 0;
+    torch_list_size(list, &size);
+    handles.resize(size);
+    for (size_t i = 0; i < size; ++i) {
+      StableIValue item{};
+      torch_list_get_item(list, i, &item);
+      handles[i] = torch::stable::detail::to<AtenTensorHandle>(item);
+    }
+    torch_delete_list(list);
+  }
+  TensorList(const TensorList&) = delete;
+  ~TensorList() { std::ranges::for_each(handles, aoti_torch_delete_tensor_object); }
+
+  std::vector<AtenTensorHandle> handles;
+};
+
 // One tensor of a list. A step reads hundreds of these and that is most of its host time, so unlike
 // an Argument it allocates nothing. It becomes an Argument only to look closer.
 struct Member {
-  const Tensor* tensor = nullptr;
+  AtenTensorHandle handle = nullptr;
   int role = 0;
   size_t position = 0;
   char* data = nullptr;
@@ -28,9 +48,8 @@ struct Member {
   int32_t dtype_code = 0, device_type = 0, device_index = 0;
 
   Member() = default;
-  Member(const Tensor& tensor, int role, size_t position)
-      : tensor(&tensor), role(role), position(position) {
-    const AtenTensorHandle handle = tensor.get();
+  Member(AtenTensorHandle handle, int role, size_t position)
+      : handle(handle), role(role), position(position) {
     int64_t dim, *sizes_at, *strides_at;
     if (aoti_torch_get_dim(handle, &dim) || aoti_torch_get_sizes(handle, &sizes_at) ||
         aoti_torch_get_strides(handle, &strides_at) || aoti_torch_get_dtype(handle, &dtype_code) ||
@@ -47,11 +66,17 @@ struct Member {
     return role == kParam ? owner : kNames[role] + (" of " + owner);
   }
 
+  Tensor tensor() const {
+    AtenTensorHandle another = nullptr;
+    aoti_torch_new_tensor_handle(handle, &another);
+    return Tensor(another);
+  }
+
   template <typename Body>
   void inspect(const Member& other, Body body) const {
     const std::string own_name = name(), other_name = other.name();
-    body(Argument(kOp, own_name.c_str(), *tensor),
-         Argument(kOp, other_name.c_str(), *other.tensor));
+    body(Argument(kOp, own_name.c_str(), tensor()),
+         Argument(kOp, other_name.c_str(), other.tensor()));
   }
 
   bool is_beside(const Member& other) const {
@@ -113,7 +138,7 @@ inline std::unique_ptr<Strides> read_strides(const Member (&members)[kRoles]) {
   auto strides = std::make_unique<Strides>();
   for (int d : order) {
     for (const Member& member : members) {
-      if (member.tensor) strides->of[member.role][strides->dimensions] = member.strides[d];
+      if (member.handle) strides->of[member.role][strides->dimensions] = member.strides[d];
     }
     strides->sizes[strides->dimensions++] = param.sizes[d];
   }
@@ -130,7 +155,7 @@ class Footprints {
       fail(kOp, "expected ", member.name(), " to have memory, got a tensor without");
     }
     all_.push_back(
-        {member.data, member.data + bytes, member.tensor, member.role, int(member.position)});
+        {member.data, member.data + bytes, member.handle, member.role, int(member.position)});
   }
 
   void expect_separate() {
@@ -149,10 +174,10 @@ class Footprints {
  private:
   struct Footprint {
     const char *begin, *end;
-    const Tensor* tensor;
+    AtenTensorHandle handle;
     int role, position;
 
-    Member member() const { return Member(*tensor, role, position); }
+    Member member() const { return Member(handle, role, position); }
   };
   std::vector<Footprint> all_;
 };
@@ -178,7 +203,7 @@ inline Parameter read_parameter(const Member (&members)[kRoles], const Member& s
   const bool is_dense = parameter.arrays.count == 0 || param.is_dense();
   bool is_flat = true;
   for (const Member& member : members) {
-    if (!member.tensor) continue;
+    if (!member.handle) continue;
     const bool is_moment = member.role >= kExpAvg && member.role <= kMaxExpAvgSq;
     const Member& model = is_moment ? exp_avg : param;
     if (!member.is_beside(first)) {
@@ -198,7 +223,8 @@ inline Parameter read_parameter(const Member (&members)[kRoles], const Member& s
       }
     }
     parameter.arrays.of[member.role] = member.data;
-    footprints.add(member, member.span() * size_of(model.dtype()));
+    footprints.add(member,
+                   member.span() * size_of(is_moment ? parameter.state_dtype : parameter.dtype));
   }
   if (!is_flat) parameter.strides = read_strides(members);
   return parameter;

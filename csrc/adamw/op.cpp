@@ -97,13 +97,19 @@ class Queue {
 };
 
 // With neither `measures` nor `updates`, this only checks its arguments.
-void step(Tensors params, Tensors grads, Tensors exp_avgs, Tensors exp_avg_sqs,
-          Tensors max_exp_avg_sqs, Tensors residuals, Tensors steps, Ints seed_list,
-          Tensors scalars, std::vector<double> number_list, Ints option_list,
-          OptionalTensor grad_scale, OptionalTensor found_inf, OptionalTensor grad_norm,
-          double max_norm, bool measures, bool updates) {
-  if (params.empty()) fail(kOp, "expected one parameter or more, got none");
-  const Argument beside(kOp, "parameter 0", params[0]), norm(kOp, "grad_norm", grad_norm);
+void step(StableListHandle params, StableListHandle grads, StableListHandle exp_avgs,
+          StableListHandle exp_avg_sqs, StableListHandle max_exp_avg_sqs,
+          StableListHandle residuals, StableListHandle steps, Ints seed_list, Tensors scalars,
+          std::vector<double> number_list, Ints option_list, OptionalTensor grad_scale,
+          OptionalTensor found_inf, OptionalTensor grad_norm, double max_norm, bool measures,
+          bool updates) {
+  const TensorList tensors[] = {params,          grads,     exp_avgs, exp_avg_sqs,
+                                max_exp_avg_sqs, residuals, steps};
+  if (tensors[kParam].handles.empty()) fail(kOp, "expected one parameter or more, got none");
+  const size_t count = tensors[kParam].handles.size();
+  const Member first(tensors[kParam].handles[0], kParam, 0);
+  const Tensor first_tensor = first.tensor();
+  const Argument beside(kOp, "parameter 0", first_tensor), norm(kOp, "grad_norm", grad_norm);
   Problem p{.measures = measures && norm, .updates = updates};
   if (grad_scale) p.scaling.grad_scale = read_scalar("grad_scale", *grad_scale, beside);
   if (found_inf) p.scaling.found_inf = read_scalar("found_inf", *found_inf, beside);
@@ -118,17 +124,11 @@ void step(Tensors params, Tensors grads, Tensors exp_avgs, Tensors exp_avg_sqs,
   const auto numbers = read_records<GroupNumbers>("numbers", number_list, groups);
   const auto options = read_records<GroupOptions>("options", option_list, groups);
   std::vector<Hyperparameters> hyperparameters(groups);
-  Queue<Tensor> lists[] = {{kNames[kParam], params},
-                           {kNames[kGrad], grads},
-                           {kNames[kExpAvg], exp_avgs},
-                           {kNames[kExpAvgSq], exp_avg_sqs},
-                           {kNames[kMaxExpAvgSq], max_exp_avg_sqs},
-                           {kNames[kResidual], residuals},
-                           {kNames[kStep], steps}};
+  std::vector<Queue<AtenTensorHandle>> lists;
+  for (int role = 0; role <= kStep; ++role) lists.emplace_back(kNames[role], tensors[role].handles);
   Queue seeds("seed", seed_list);
-  const Member first(params[0], kParam, 0);
-  Footprints footprints(params.size());
-  p.parameters.reserve(params.size());
+  Footprints footprints(count);
+  p.parameters.reserve(count);
   for (size_t g = 0; g < groups; ++g) {
     hyperparameters[g] = read_group(numbers[g], options[g], scalars, beside);
     for (int64_t i = 0; i < options[g].size; ++i) {
