@@ -160,10 +160,10 @@ def test_two_streams_at_once(case):
     torch.testing.assert_close(found, [expected] * len(found), rtol=0, atol=0)
 
 
-@tiny
+@pytest.mark.parametrize("case", [case for case in TINY if len(case.tensors()) > 1], ids=str)
 @pytest.mark.cuda
 def test_arguments_on_two_devices(case):
-    for stray in case.tensors() if len(case.tensors()) > 1 else ():
+    for stray in case.tensors():
         arguments = case.arguments("cuda")
         arguments[stray] = arguments[stray].detach().cpu()
         with pytest.raises(RuntimeError, match=rf"{case.name}: expected \w+ on .* like input, got"):
@@ -176,7 +176,7 @@ def test_gpu_that_is_not_the_current_one(case):
     assert check(case, "cuda:1", torch.float32)["output"].device == torch.device("cuda:1")
 
 
-@tiny
+@pytest.mark.parametrize("case", [case for case in TINY if "weight" in case.tensors()], ids=str)
 def test_differentiable_gradient_of_a_parameter_that_also_feeds_the_input(case, device):
     found = []
     for function in (case.ours, case.stock):

@@ -55,6 +55,10 @@ def test_public_surface():
         """\
 torch_ext::adamw(Tensor[] params, Tensor[] grads, Tensor[] exp_avgs, Tensor[] exp_avg_sqs, Tensor[] steps, Tensor[] max_exp_avg_sqs, Tensor[] residuals, Tensor? tensor_lr=None, Tensor? grad_scale=None, Tensor? found_inf=None, *, float lr=0.001, float beta1=0.90000000000000002, float beta2=0.999, float eps=1e-08, float weight_decay=0.01, bool maximize=False, str formula="torch", str? compensation=None, int seed=0, float? max_grad_norm=None) -> (Tensor[] next_params, Tensor[] next_exp_avgs, Tensor[] next_exp_avg_sqs, Tensor[] next_steps, Tensor[] next_max_exp_avg_sqs, Tensor[] next_residuals)
 torch_ext::adamw_(Tensor(a!)[] params, Tensor[] grads, Tensor(c!)[] exp_avgs, Tensor(d!)[] exp_avg_sqs, Tensor(e!)[] steps, Tensor(f!)[] max_exp_avg_sqs, Tensor(g!)[] residuals, Tensor? tensor_lr=None, Tensor? grad_scale=None, Tensor? found_inf=None, *, float lr=0.001, float beta1=0.90000000000000002, float beta2=0.999, float eps=1e-08, float weight_decay=0.01, bool maximize=False, str formula="torch", str? compensation=None, int seed=0, float? max_grad_norm=None) -> ()
+torch_ext::adaptive_avg_pool1d(Tensor input, int[1] output_size) -> Tensor
+torch_ext::adaptive_avg_pool2d(Tensor input, SymInt[2] output_size) -> Tensor
+torch_ext::avg_pool1d(Tensor input, int[1] kernel_size, int[1] stride=[], int[1] padding=[0], bool ceil_mode=False, bool count_include_pad=True) -> Tensor
+torch_ext::avg_pool2d(Tensor input, int[2] kernel_size, int[2] stride=[], int[2] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor
 torch_ext::batch_norm(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, Tensor? bias=None, bool training=False, float momentum=0.10000000000000001, float eps=1.0000000000000001e-05, *, str? activation=None, float negative_slope=0.01, Tensor? residual=None) -> Tensor
 torch_ext::depthwise_conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, int[2] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext::depthwise_conv2d.padding(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, str padding="valid", int[2] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
@@ -63,8 +67,16 @@ torch_ext.functional
 torch_ext.nn
 torch_ext.optim
 torch_ext.functional.adamw_(params, grads, exp_avgs, exp_avg_sqs, steps, max_exp_avg_sqs, residuals, lr, beta1, beta2, eps, weight_decay, maximize, formula, compensation, seed, max_grad_norm, grad_scale, found_inf)
+torch_ext.functional.adaptive_avg_pool1d(input, output_size, out)
+torch_ext.functional.adaptive_avg_pool2d(input, output_size, out)
+torch_ext.functional.avg_pool1d(input, kernel_size, stride, padding, ceil_mode, count_include_pad, out)
+torch_ext.functional.avg_pool2d(input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, out)
 torch_ext.functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps, activation, negative_slope, residual)
 torch_ext.functional.depthwise_conv2d(input, weight, bias, stride, padding, dilation, activation, negative_slope, out)
+torch_ext.nn.AdaptiveAvgPool1d(output_size)
+torch_ext.nn.AdaptiveAvgPool2d(output_size)
+torch_ext.nn.AvgPool1d(kernel_size, stride, padding, ceil_mode, count_include_pad)
+torch_ext.nn.AvgPool2d(kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
 torch_ext.nn.BatchNorm1d(args, activation, negative_slope, kwargs)
 torch_ext.nn.BatchNorm2d(args, activation, negative_slope, kwargs)
 torch_ext.nn.BatchNorm3d(args, activation, negative_slope, kwargs)

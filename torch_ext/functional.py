@@ -3,5 +3,14 @@
 from torch_ext.ops.adamw import adamw_
 from torch_ext.ops.batch_norm import batch_norm
 from torch_ext.ops.depthwise import depthwise_conv2d
+from torch_ext.ops.pool import adaptive_avg_pool1d, adaptive_avg_pool2d, avg_pool1d, avg_pool2d
 
-__all__ = ["adamw_", "batch_norm", "depthwise_conv2d"]
+__all__ = [
+    "adamw_",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "batch_norm",
+    "depthwise_conv2d",
+]

@@ -87,10 +87,13 @@ double sum_squares(const Arrays& arrays, const Run& run) {
   return lane_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
-// The arguments are copies, so that no store can be thought to change them.
-template <typename T, typename S>
-__attribute__((flatten)) void update_run(const Coefficients<Acc<T>> c, const Arrays arrays,
-                                         const Run run, bool is_flat) {
+// The arguments are copies, so that no store can be thought to change them. kPlain leaves amsgrad
+// and compensation out of the loop.
+template <typename T, typename S, bool kPlain>
+__attribute__((flatten)) void update_run(const Coefficients<Acc<T>> c, Arrays arrays, const Run run,
+                                         bool is_flat) {
+  constexpr int kPrefetchElements = 256;
+  if (kPlain) arrays.of[kMaxExpAvgSq] = arrays.of[kResidual] = nullptr;
   Words index{};
   for (int lane = 0; lane < kLanes<float>; ++lane) index[lane] = run.index + lane;
   const auto update_vector = [&](int64_t i, int64_t count, auto stride_of) {
@@ -99,10 +102,11 @@ __attribute__((flatten)) void update_run(const Coefficients<Acc<T>> c, const Arr
     };
     Vec<T> x[kRoles] = {};
     for_each_role<T, S>(arrays, [&](Role role, auto element) {
+      __builtin_prefetch(address(role, element) + kPrefetchElements);
       x[role] = load(address(role, element), count, stride_of(role));
     });
-    c.dithers ? update<T, S, true>(c, arrays, x, index + uint32_t(i))
-              : update<T, S, false>(c, arrays, x, index);
+    !kPlain&& c.dithers ? update<T, S, true>(c, arrays, x, index + uint32_t(i))
+                        : update<T, S, false>(c, arrays, x, index);
     for_each_role<T, S>(arrays, [&](Role role, auto element) {
       if (role != kGrad) store(address(role, element), x[role], count, stride_of(role));
     });
@@ -136,7 +140,9 @@ void update_all(const Problem& p, const Tasks& tasks) {
     const Parameter& parameter = p.parameters[owner];
     dispatch_dtypes(parameter.dtype, parameter.state_dtype, [&]<typename T, typename S>(T, S) {
       const Coefficients<Acc<T>>& c = coefficients[owner].as<T>();
-      if (!c.skips) update_run<T, S>(c, parameter.arrays, run, !parameter.strides);
+      const bool is_plain = !c.dithers && !parameter.arrays.of[kMaxExpAvgSq];
+      const auto update = is_plain ? update_run<T, S, true> : update_run<T, S, false>;
+      if (!c.skips) update(c, parameter.arrays, run, !parameter.strides);
     });
   });
 }

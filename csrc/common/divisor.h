@@ -20,6 +20,14 @@ class Divisor {
     return (high + dividend) >> shift_;
   }
 
+  // Divides a number that is seldom above 2^31, and returns the remainder.
+  HOST_DEVICE int take_digit(int64_t& number) const {
+    const int64_t rest = number >> 31 ? number / value : quotient(int(number));
+    const int digit = unsigned(number) - unsigned(rest) * value;
+    number = rest;
+    return digit;
+  }
+
   int value = 1;
 
  private:

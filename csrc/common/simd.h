@@ -153,11 +153,22 @@ INLINE Acc<T> load_one(const T* address) {
   }
 }
 
-template <typename V>
+// Lane i of the result is lane `kPick(i)` of `a` and `b` laid end to end.
+template <auto kPick, typename V>
+INLINE V shuffle(V a, V b) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(a, b, kPick(kLane)...);
+  }(std::make_integer_sequence<int, sizeof(V) / sizeof a[0]>{});
+}
+
+template <typename V, int kDistance = sizeof(V) / sizeof(V{}[0]) / 2>
 INLINE auto lane_sum(V values) {
-  auto sum = values[0];
-  UNROLL for (int i = 1; i < int(sizeof values / sizeof sum); ++i) sum += values[i];
-  return sum;
+  values += shuffle<[](int lane) { return lane ^ kDistance; }>(values, values);
+  if constexpr (kDistance > 1) {
+    return lane_sum<V, kDistance / 2>(values);
+  } else {
+    return values[0];
+  }
 }
 
 // The values that storing as T would leave.
@@ -246,6 +257,18 @@ INLINE void transpose(V (&rows)[kSize]) {
     }
   }
   if constexpr (kBlock > 1) transpose<V, kSize, kBlock / 2>(rows);
+}
+
+template <typename V>
+INLINE V evens(V a, V b) {
+  return shuffle<[](int lane) { return 2 * lane; }>(a, b);
+}
+
+// The first or second half of a[0], b[0], a[1], b[1] and so on.
+template <int kHalf, typename V>
+INLINE V interleave(V a, V b) {
+  constexpr int kCount = sizeof(V) / sizeof a[0];
+  return shuffle<[](int lane) { return (kHalf * kCount + lane) / 2 + lane % 2 * kCount; }>(a, b);
 }
 
 // e^x = 2^n * e^r with |r| <= ln(2) / 2, and e^r from its Taylor series.

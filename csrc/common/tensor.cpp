@@ -34,14 +34,15 @@ ScalarType scalar_type_of(DType dtype) {
 
 // A large CPU tensor is fresh memory, and faulting it in 4 KB at a time can take longer than the
 // kernel that fills it.
-void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
-  const auto start = reinterpret_cast<uintptr_t>(tensor.data_ptr());
-  const uintptr_t first = round_up(start, kHugePage);
-  const uintptr_t last = (start + tensor.numel() * tensor.element_size()) / kHugePage * kHugePage;
-  if (first + kHugePage < last)
+  const auto start = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = round_up(start, kHugePage),
+                  last = (start + bytes) / kHugePage * kHugePage;
+  if (first + kHugePage < last) {
     madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  }
 #endif
 }
 
@@ -254,7 +255,9 @@ Tensor Argument::allocate(const Ints& sizes, const Ints& strides, int32_t dtype_
     fail(op, "out of memory on ", device_name(), " for a tensor of shape ", Listed{sizes});
   }
   Tensor tensor(handle);
-  if (device_type == aoti_torch_device_type_cpu()) prefer_huge_pages(tensor);
+  if (device_type == aoti_torch_device_type_cpu()) {
+    advise_huge_pages(tensor.data_ptr(), tensor.numel() * tensor.element_size());
+  }
   return tensor;
 }
 
@@ -270,6 +273,11 @@ Tensor Argument::allocate_like() const {
 
 Tensor Argument::allocate_bytes(int64_t bytes) const {
   return allocate({bytes}, {1}, aoti_torch_dtype_uint8());
+}
+
+void Argument::prefer_huge_pages() const {
+  if (device_type == aoti_torch_device_type_cpu())
+    advise_huge_pages(data, numel() * element_bytes_);
 }
 
 Ints dense_strides(const Ints& sizes, bool channels_last) {

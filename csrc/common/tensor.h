@@ -77,6 +77,8 @@ class Argument {
   Tensor allocate(const Ints& sizes, const Ints& strides, DType dtype) const;
   Tensor allocate_like() const;
   Tensor allocate_bytes(int64_t bytes) const;
+  // For a result that Python allocated. The functions above do this themselves.
+  void prefer_huge_pages() const;
 
   const char* op;
   const char* name;

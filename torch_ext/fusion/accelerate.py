@@ -11,6 +11,10 @@ from torch_ext.fusion import layers
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 _REPLACEMENTS: dict[type, type] = {
+    torch.nn.AdaptiveAvgPool1d: nn.AdaptiveAvgPool1d,
+    torch.nn.AdaptiveAvgPool2d: nn.AdaptiveAvgPool2d,
+    torch.nn.AvgPool1d: nn.AvgPool1d,
+    torch.nn.AvgPool2d: nn.AvgPool2d,
     torch.nn.BatchNorm1d: nn.BatchNorm1d,
     torch.nn.BatchNorm2d: nn.BatchNorm2d,
     torch.nn.BatchNorm3d: nn.BatchNorm3d,
@@ -20,7 +24,7 @@ _TIMM_NORMS = ("timm.layers.norm_act.BatchNormAct2d", "timm.layers.norm_act.Sync
 
 
 def accelerate(model: Model) -> Model:
-    """Makes the model's depthwise convolutions and batch norms run our kernels, and returns it.
+    """Gives the model's depthwise convolutions, norms and average pools our kernels; returns it.
 
     A norm is fused with an activation that follows it in a `Sequential`, or that timm's
     `BatchNormAct2d` holds. Each layer stays the same object with a new class, so parameters, hooks,

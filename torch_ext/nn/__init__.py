@@ -2,5 +2,16 @@
 
 from torch_ext.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from torch_ext.nn.depthwise import DepthwiseConv2d
+from torch_ext.nn.pool import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "DepthwiseConv2d", "SyncBatchNorm"]
+__all__ = [
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "DepthwiseConv2d",
+    "SyncBatchNorm",
+]

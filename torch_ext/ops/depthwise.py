@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch_ext._library import covers
 from torch_ext.ops import dispatch
 from torch_ext.ops.activation import CLAMPS, activation_backward, activation_code, stock_activation
+from torch_ext.ops.arguments import integers
 from torch_ext.ops.layout import empty_in_format_of, empty_with_strides_of
 
 _OP = "depthwise_conv2d"
@@ -110,14 +110,8 @@ def plan(
     return dict(json.loads(described))
 
 
-def _pair(name: str, value: Any) -> tuple[int, int]:
-    values = value if isinstance(value, (tuple, list)) else (value,)
-    try:
-        if len(values) in (1, 2):
-            return operator.index(values[0]), operator.index(values[-1])
-    except TypeError:
-        pass
-    raise TypeError(f"torch_ext.{_OP}: expected {name} to be one or two integers, got {value!r}")
+def _pair(name: str, value: Any) -> tuple[int, ...]:
+    return integers(_OP, name, value, 2)
 
 
 def _window(weight: Tensor, stride: Pair, padding: Pair | str, dilation: Pair) -> Window:
@@ -167,12 +161,8 @@ def _convolve(
 
     window = _window(weight, stride, padding, dilation)
     code = activation_code(_OP, activation)
-    differentiates = dispatch.needs_gradient(input, weight, bias, out)
-    if out is not None and differentiates:
-        raise RuntimeError(
-            f"torch_ext.{_OP}: expected no argument to require a gradient when out is given, got "
-            "one that does; drop out, or call under torch.no_grad()"
-        )
+    if out is not None:
+        dispatch.expect_no_gradient_with_out(_OP, input, weight, bias, out)
     if not covers(input):
         stock = _stock(input, weight, bias, window, code, negative_slope)
         return stock if out is None else dispatch.copy_to_out(_OP, stock, out)
@@ -190,7 +180,7 @@ def _convolve(
         _forward_out(*arguments, out)
         torch.autograd.graph.increment_version(out)
         return out
-    apply = _apply if differentiates else _forward
+    apply = _apply if dispatch.needs_gradient(input, weight, bias) else _forward
     result: Tensor = (_TransformableDepthwise.apply if dispatch.in_func_transform() else apply)(
         *arguments
     )

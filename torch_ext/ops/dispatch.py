@@ -4,7 +4,7 @@ A public op is a composite: Python that applies an `autograd.Function` over priv
 eager call runs that Python directly, which saves a trip through the dispatcher.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -75,11 +75,29 @@ def expect_tensors(op: str, **arguments: object) -> None:
             raise TypeError(f"torch_ext.{op}: expected {name} to be a tensor, got {got}")
 
 
+def expect_out(op: str, out: Tensor, shape: Sequence[int], like: Tensor) -> None:
+    for name, expected, got in (
+        ("of shape", list(shape), list(out.shape)),
+        ("to be", like.dtype, out.dtype),
+        ("on", like.device, out.device),
+    ):
+        if expected != got:
+            message = f"expected out {name} {expected}, got {got}".replace("torch.", "")
+            raise RuntimeError(f"torch_ext.{op}: {message}")
+
+
+def expect_no_gradient_with_out(op: str, *tensors: Tensor | None) -> None:
+    if needs_gradient(*tensors):
+        raise RuntimeError(
+            f"torch_ext.{op}: expected no argument to require a gradient when out is given, got "
+            "one that does; drop out, or call under torch.no_grad()"
+        )
+
+
 def copy_to_out(op: str, result: Tensor, out: Tensor) -> Tensor:
     """Serves `out=` on devices where stock PyTorch computed the result."""
-    expected, got = ((list(t.shape), t.dtype, t.device) for t in (result, out))
-    if expected != got:
-        raise RuntimeError(f"torch_ext.{op}: expected out to be {expected}, got {got}")
+    expect_no_gradient_with_out(op, result, out)
+    expect_out(op, out, result.shape, result)
     return out.copy_(result)
 
 

@@ -8,19 +8,25 @@ from torch import Tensor
 
 def is_channels_last(tensor: Tensor) -> bool:
     """The rule of Argument::is_channels_last in csrc/common/tensor.cpp."""
-    if tensor.dim() < 3 or tensor.size(1) <= 1 or tensor.numel() == 0:
+    sizes = tensor.shape
+    if len(sizes) < 3 or sizes[1] <= 1 or 0 in sizes:
         return False
-    for d in reversed(range(2, tensor.dim())):
-        if tensor.size(d) > 1:
-            return bool(0 < tensor.stride(1) < tensor.stride(d))
+    for d in range(len(sizes) - 1, 1, -1):
+        if sizes[d] > 1:
+            strides = tensor.stride()
+            return bool(0 < strides[1] < strides[d])
     return False
 
 
+def empty_in_format(like: Tensor, sizes: Sequence[int], channels_last: bool) -> Tensor:
+    if not channels_last:
+        return like.new_empty(sizes)
+    order = [0, *range(2, len(sizes)), 1]
+    return torch.empty_permuted(sizes, order, dtype=like.dtype, device=like.device)
+
+
 def empty_in_format_of(tensor: Tensor, sizes: Sequence[int]) -> Tensor:
-    order = list(range(len(sizes)))
-    if is_channels_last(tensor):
-        order.append(order.pop(1))
-    return torch.empty_permuted(sizes, order, dtype=tensor.dtype, device=tensor.device)
+    return empty_in_format(tensor, sizes, is_channels_last(tensor))
 
 
 def empty_with_strides_of(tensor: Tensor) -> Tensor:

@@ -1,0 +1,38 @@
+"""Average pooling layers."""
+
+import torch
+from torch import Tensor
+
+from torch_ext.ops import pool
+
+
+class AvgPool1d(torch.nn.AvgPool1d):
+    """`torch.nn.AvgPool1d`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        window = self.kernel_size, self.stride, self.padding
+        return pool.avg_pool1d(input, *window, self.ceil_mode, self.count_include_pad)
+
+
+class AvgPool2d(torch.nn.AvgPool2d):
+    """`torch.nn.AvgPool2d`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        window = self.kernel_size, self.stride, self.padding
+        return pool.avg_pool2d(
+            input, *window, self.ceil_mode, self.count_include_pad, self.divisor_override
+        )
+
+
+class AdaptiveAvgPool1d(torch.nn.AdaptiveAvgPool1d):
+    """`torch.nn.AdaptiveAvgPool1d`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return pool.adaptive_avg_pool1d(input, self.output_size)
+
+
+class AdaptiveAvgPool2d(torch.nn.AdaptiveAvgPool2d):
+    """`torch.nn.AdaptiveAvgPool2d`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return pool.adaptive_avg_pool2d(input, self.output_size)  # type: ignore[arg-type]

@@ -1,0 +1,30 @@
+"""Reading the sizes that functions take as one number or one for each axis."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Proxy
+
+Size = int | Sequence[int]
+
+
+def integers(op: str, name: str, value: Any, axes: int) -> tuple[int, ...]:
+    """One for each of one or two axes. Symbolic sizes stay symbolic."""
+    if type(value) is int:
+        return (value,) * axes
+    if isinstance(value, Proxy):  # which may stand for one size or for all
+        return value  # type: ignore[return-value]
+    values = value if isinstance(value, (tuple, list)) else (value,)
+    try:
+        if len(values) in (1, axes):
+            return (_integer(values[0]), _integer(values[-1]))[:axes]
+    except TypeError:
+        pass
+    expected = "one integer" if axes == 1 else "one or two integers"
+    raise TypeError(f"torch_ext.{op}: expected {name} to be {expected}, got {value!r}")
+
+
+def _integer(value: Any) -> Any:
+    return value if isinstance(value, (int, torch.SymInt, Proxy)) else operator.index(value)
