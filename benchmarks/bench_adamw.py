@@ -4,7 +4,6 @@ import argparse
 import functools
 import itertools
 import re
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -88,13 +87,15 @@ class Trainer:
         self.optimizer.step()
 
     def wall_time(self) -> float:
-        """Microseconds from calling a step, on fresh gradient tensors, to an idle GPU."""
-        self.refresh()
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        self.step()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) * 1e6
+        """Microseconds a step, in a run of them with fresh gradient tensors for each."""
+        steps, total = 20, 0.0
+        for _ in range(steps):
+            self.refresh()
+            start = time.perf_counter()
+            self.step()
+            torch.cuda.synchronize()
+            total += time.perf_counter() - start
+        return total * 1e6 / steps
 
     def bytes_moved(self, clips: bool) -> int:
         """Each gradient is read, once more for its norm, and all else is read and written."""
@@ -123,8 +124,8 @@ def measure(
     record["efficiency"] = record["floor"] / record["ours"]
     record["vs fused"] = record["fused"] / record["ours"]
     if device == "cuda":
-        rounds = [[trainer.wall_time() for trainer in (ours, stock)] for _ in range(100)]
-        mine, theirs = map(statistics.median, zip(*rounds, strict=True))
+        rounds = [[trainer.wall_time() for trainer in (ours, stock)] for _ in range(8)]
+        mine, theirs = map(min, zip(*rounds, strict=True))
         record |= {"wall, ours": mine, "wall, fused": theirs, "vs fused, wall": theirs / mine}
     return record
 

@@ -118,8 +118,10 @@ class Search {
     if (plan.channels_last && plan.groups > 1) {
       const int piece = plan.channels * size_of(p_.dtype);
       const bool has_whole_lines = (piece | p_.channels * size_of(p_.dtype)) % 128 == 0;
+      const bool shares_round =
+          plan.parts > 1 && plan.groups_per_round == plan.groups && p_.channels % width_ == 0;
       bytes *= 1 + kPieceCost / piece * (has_whole_lines ? kWholeLineShare : 1) *
-                       (plan.groups_per_round == plan.groups ? kSameRoundShare : 1);
+                       (shares_round ? kSameRoundShare : 1);
     }
     const double share = std::min(double(processors) * in_turn / blocks,
                                   kFastestShare * together * plan.threads / kMostThreads);

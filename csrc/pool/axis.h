@@ -6,30 +6,27 @@
 
 namespace torch_ext::pool {
 
-// floor((x * slope + offset) / divisor) for 0 <= x < 2^30, by two multiplications. The fractions
-// have 64 bits and are rounded up, which leaves the floor exact.
+// floor((x * slope + offset) / divisor) for 0 <= x < 2^30, without a division. A fixed-point
+// estimate is right or one too high, and the sign of the remainder tells which.
 class Line {
  public:
-  Line() = default;
-  Line(int64_t slope, int64_t offset, int64_t divisor) {
-    const auto fraction = [&](int64_t rest) {
-      return uint64_t(ceil_div(static_cast<unsigned __int128>(rest) << 64, divisor));
+  Line(int64_t slope, int64_t offset, int64_t divisor)
+      : slope_(slope), offset_(offset), divisor_(divisor) {
+    const auto rounded_up = [&](int64_t value) {
+      const int64_t scaled = value * (int64_t{1} << 32);
+      return scaled / divisor + (scaled % divisor > 0);
     };
-    const int64_t rest = (offset % divisor + divisor) % divisor;
-    slope_ = slope / divisor, slope_fraction_ = fraction(slope % divisor);
-    offset_ = (offset - rest) / divisor, offset_fraction_ = fraction(rest);
+    fixed_slope_ = rounded_up(slope), fixed_offset_ = rounded_up(offset);
   }
 
   HOST_DEVICE int operator()(uint32_t x) const {
-    const uint64_t low = uint64_t(x) * uint32_t(slope_fraction_) + uint32_t(offset_fraction_);
-    const uint64_t high =
-        uint64_t(x) * uint32_t(slope_fraction_ >> 32) + (offset_fraction_ >> 32) + (low >> 32);
-    return x * slope_ + offset_ + uint32_t(high >> 32);
+    const uint32_t estimate = (x * fixed_slope_ + fixed_offset_) >> 32;
+    return estimate - ((x * slope_ + offset_ - estimate * divisor_) >> 31);
   }
 
  private:
-  uint32_t slope_ = 1, offset_ = 0;
-  uint64_t slope_fraction_ = 0, offset_fraction_ = 0;
+  uint32_t slope_, offset_, divisor_;
+  uint64_t fixed_slope_, fixed_offset_;
 };
 
 struct Range {
@@ -38,12 +35,8 @@ struct Range {
   bool operator==(const Range&) const = default;
   HOST_DEVICE int size() const { return end - begin; }
   HOST_DEVICE Range within(int low, int high) const {
-    return {begin < low    ? low
-            : begin > high ? high
-                           : begin,
-            end < low    ? low
-            : end > high ? high
-                         : end};
+    const auto clamp = [=](int x) { return x = x < high ? x : high, x > low ? x : low; };
+    return {clamp(begin), clamp(end)};
   }
 };
 

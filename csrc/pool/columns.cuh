@@ -13,6 +13,7 @@ template <typename T, int kChannels, bool kAdjacent, int kTaps>
 class Channels {
  public:
   using Real = Acc<T>;
+  static constexpr bool kMayBeBackward = true;
   static constexpr int kCount = kChannels;
   static constexpr int kPacks = kAdjacent ? 1 : kCount, kWidth = kCount / kPacks;
   static constexpr int kRowsAtOnce = kTaps == 0 ? 1 : kTaps == 1 ? 4 : 2;
@@ -123,6 +124,7 @@ class Packs {
 
  public:
   using Real = Acc<T>;
+  static constexpr bool kMayBeBackward = kBackward;
   static constexpr int kCount = kBackward ? kInputs : kOutputs, kRowsAtOnce = 4;
 
   struct Row {
@@ -186,9 +188,12 @@ class Packs {
   template <bool>
   DEVICE void store(int row, const Real (&sums)[kCount]) const {
     Real values[kCount];
-    const Real share = kBackward ? 1 : p_.h.target_weight<Real>(row);
     UNROLL for (int i = 0; i < kCount; ++i) {
-      values[i] = kBackward ? sums[i] : sums[i] * share * weights_[i % kWeights];
+      values[i] = kBackward ? sums[i] : sums[i] * weights_[i % kWeights];
+    }
+    if (!kBackward && p_.h.weighs_targets) {
+      const Real share = p_.h.target_weight<Real>(row);
+      UNROLL for (Real& value : values) value *= share;
     }
     store_pack(target_ + row * p_.target.h, values);
   }

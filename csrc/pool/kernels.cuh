@@ -1,12 +1,19 @@
 // What the pooling kernels share.
 #pragma once
 
+#include "common/launch.cuh"
 #include "common/ptx.cuh"
 #include "pool/plan.h"
 
 namespace torch_ext::pool {
 
 void launch_walk(const Pass& pass, const Device& device);
+void launch_lines(const Pass& pass, const Device& device);
+
+template <auto kKernel>
+void launch_pass(const Pass& pass, const Device& device) {
+  launch<kKernel>(device, {pass.blocks, pass.threads, pass.shared_bytes, true}, pass);
+}
 
 struct Item {
   int digits[3], image;

@@ -1,5 +1,4 @@
 // Pooling with long windows that lie along memory.
-#include "common/launch.cuh"
 #include "pool/kernels.cuh"
 
 namespace torch_ext::pool {
@@ -10,7 +9,8 @@ namespace {
 template <typename T, int kLanes>
 __global__ void reduce(const __grid_constant__ Pass pass) {
   using Real = Acc<T>;
-  constexpr int kWidth = 16 / sizeof(T), kTogether = 4, kEdges = ceil_div(2 * kWidth, kLanes);
+  constexpr int kWidth = 16 / sizeof(T), kTogether = kLanes == 32 ? 4 : 6,
+                kEdges = ceil_div(2 * kWidth, kLanes);
   const Problem& p = pass.problem;
   const int64_t index = thread_index() / kLanes;
   const int lane = threadIdx.x % kLanes;
@@ -26,6 +26,7 @@ __global__ void reduce(const __grid_constant__ Pass pass) {
     const int chunks = (columns.size() - head) / kWidth;
     T edges[kEdges] = {};
     UNROLL for (int i = 0; i < kEdges; ++i) {
+      if (chunks * kWidth == columns.size()) break;
       const int edge = lane + i * kLanes, position = edge < head ? edge : edge + chunks * kWidth;
       if (position < columns.size()) edges[i] = start[position];
     }
@@ -62,7 +63,6 @@ __global__ void reduce(const __grid_constant__ Pass pass) {
 template <typename T>
 __global__ void scan(const __grid_constant__ Pass pass) {
   using Real = Acc<T>;
-  constexpr int kTogether = 16;
   const Problem& p = pass.problem;
   const Item item(pass, blockIdx.x);
   const auto [tile, y, channel] = item.digits;
@@ -75,17 +75,24 @@ __global__ void scan(const __grid_constant__ Pass pass) {
   const unsigned needed = p.w.range(end - 1).end;
   await_previous_kernel();
 
-  const T* const line = p.source.at<T>(item.image, channel, y);
-#pragma unroll 1
-  for (int turn = 0; turn < length; turn += kTogether) {
-    T values[kTogether] = {};
-    const int own = turn * threads + threadIdx.x;
-    UNROLL for (int i = 0; i < kTogether; ++i) {
-      const unsigned source = origin + own + i * threads;
-      if (source < needed) values[i] = line[source * p.source.w];
+  const T* const line = p.source.at<T>(item.image, channel, y) + origin;
+  if constexpr (sizeof(T) == 4) {
+#pragma unroll 4
+    for (int i = threadIdx.x; i < threads * length; i += threads) {
+      copy_async<4>(suffixes + i, line + i, origin + i < needed);
     }
-    UNROLL for (int i = 0; i < kTogether; ++i) {
-      if (turn + i < length) suffixes[own + i * threads] = widen(values[i]);
+    commit_copies(), await_copies<0>();
+  } else {
+    constexpr int kTogether = 16;
+#pragma unroll 1
+    for (int own = threadIdx.x; own < threads * length; own += kTogether * threads) {
+      T values[kTogether] = {};
+      UNROLL for (int i = 0; i < kTogether; ++i) {
+        if (origin + own + i * threads < needed) values[i] = line[own + i * threads];
+      }
+      UNROLL for (int i = 0; i < kTogether; ++i) {
+        if (own + i * threads < threads * length) suffixes[own + i * threads] = widen(values[i]);
+      }
     }
   }
   __syncthreads();
@@ -101,81 +108,83 @@ __global__ void scan(const __grid_constant__ Pass pass) {
   totals[threadIdx.x] = sum;
   __syncthreads();
 
-  const int shared = pass.segment.quotient(p.w.ranges.shortest) - 1;
+  // The shortest window holds `whole` segments, or one more if it starts at `later` or after.
+  const int shortest = p.w.ranges.shortest, whole = pass.segment.quotient(shortest) - 1;
+  const int beyond = min(threadIdx.x + 1 + whole, threads - 1);
+  const int later = start + (whole + 2) * length - shortest;
   sum = 0;
 #pragma unroll 4
-  for (int i = threadIdx.x + 1; i < min(threadIdx.x + 1 + shared, threads); ++i) sum += totals[i];
+  for (int i = threadIdx.x + 1; i < beyond; ++i) sum += totals[i];
+  Real with_one_more = sum + totals[beyond];
 #pragma unroll 4
-  for (int i = start + length - 1; i >= start; --i) suffixes[i] = sum += suffixes[i];
+  for (int i = start + length - 1; i >= start; --i) {
+    sum += suffixes[i], with_one_more += suffixes[i];
+    suffixes[i] = i >= later ? with_one_more : sum;
+  }
   __syncthreads();
 
   const int64_t offset = p.target.offset(item.image, channel, y, 0);
   const Real scale = p.scale;
-  const bool has_odd_segment = (shared + 1) * length != p.w.ranges.longest;
+  if (const int stride = p.w.stride; p.target.dtype == p.source.dtype && p.target.w == 1 &&
+                                     !p.w.weighs_targets && stride > 0 &&
+                                     (stride == 1 || !p.backward)) {
+    T* const results = static_cast<T*>(p.target.data) + offset + first;
+#pragma unroll 4
+    for (int x = threadIdx.x; x < end - first; x += threads) {
+      results[x] = narrow<T>((suffixes[x * stride] + prefixes[x * stride + shortest]) * scale);
+    }
+    return;
+  }
 #pragma unroll 2
   for (int x = first + threadIdx.x; x < end; x += threads) {
     const Range range = p.w.ranges[x];
     const int from = range.begin - origin, to = range.end - origin;
-    Real result[] = {suffixes[from] + prefixes[to]};
-    if (has_odd_segment) {
-#pragma unroll 1
-      for (int i = pass.segment.quotient(from) + 1 + shared; (i + 1) * length <= to; ++i) {
-        result[0] += totals[i];
-      }
-    }
-    result[0] *= scale * p.w.target_weight<Real>(x);
+    const int last = pass.segment.quotient(to);
+    const Real crossed = last * length > from + shortest ? totals[last - 1] : 0;
+    const Real weight = scale * p.w.target_weight<Real>(x);
+    const Real result[] = {(suffixes[from] + crossed + prefixes[to]) * weight};
     store_any(p.target, offset + x * p.target.w, result);
   }
 }
 
-// The backward of global pooling, into one dense run of planes. A thread writes packs of 16 bytes,
-// each of which lies in one plane or two.
+// Backward, where each aligned 16 bytes of a row lie under the same windows. A thread writes one
+// such pack in each of a few lines.
 template <typename T>
-__global__ void spread(const __grid_constant__ Pass pass) {
+__global__ void repeat(const __grid_constant__ Pass pass) {
   using Real = Acc<T>;
   constexpr int kWidth = 16 / sizeof(T);
+  if (thread_index() >= pass.items) return;
   const Problem& p = pass.problem;
-  const int size = p.w.targets;
-  const Real scale = p.scale;
+  const Item item(pass, thread_index());
+  const int x = item.digits[0] * kWidth, first = item.image * kPlanesTogether;
+  const Range range = p.w.range(x);
   await_previous_kernel();
-  int64_t pack = int64_t(blockIdx.x) * pass.rows * blockDim.x + threadIdx.x;
-#pragma unroll 4
-  for (int turn = 0; turn < pass.rows && pack < pass.items; ++turn, pack += blockDim.x) {
-    int64_t plane = pack * kWidth;
-    const int left = size - pass.digits[0].take_digit(plane);
-    const bool is_last = plane + 1 == p.batch;
-    const Real own = load_one(p.source.at<T>(plane, 0)) * scale;
-    const Real next =
-        left < kWidth && !is_last ? load_one(p.source.at<T>(plane + 1, 0)) * scale : 0;
-    T* const address = static_cast<T*>(p.target.data) + pack * kWidth;
-    if (is_last && left < kWidth) {
-#pragma unroll 1
-      for (int i = 0; i < left; ++i) address[i] = narrow<T>(own);
-    } else {
-      Real values[kWidth];
-      UNROLL for (int i = 0; i < kWidth; ++i) values[i] = i < left ? own : next;
-      store_pack(address, values);
+
+  Real sums[kPlanesTogether] = {};
+#pragma unroll 2
+  for (int source = range.begin; source < range.end; ++source) {
+    const Real weight = Real(p.scale) * p.w.source_weight<Real>(source);
+    UNROLL for (int i = 0; i < kPlanesTogether; ++i) {
+      sums[i] += load_one(p.source.at<T>(min(first + i, p.batch - 1), 0, 0, source)) * weight;
     }
+  }
+  UNROLL for (int i = 0; i < kPlanesTogether; ++i) {
+    Real values[kWidth];
+    UNROLL for (Real& value : values) value = sums[i];
+    if (first + i < p.batch) store_pack(p.target.at<T>(first + i, 0) + x, values);
   }
 }
 
 }  // namespace
 
-void run(const Problem&, const Plan& plan, const Device& device) {
-  for (const Pass& pass : plan.passes) {
-    const Grid grid{pass.blocks, pass.threads, pass.shared_bytes, true};
-    dispatch_dtype(pass.problem.source.dtype, [&]<typename T>(T) {
-      switch (pass.kernel) {
-        case Kernel::reduce:
-          return dispatch_value<4, 8, 32>(pass.lanes, [&](auto lanes) {
-            launch<reduce<T, decltype(lanes)::value>>(device, grid, pass);
-          });
-        case Kernel::scan: return launch<scan<T>>(device, grid, pass);
-        case Kernel::spread: return launch<spread<T>>(device, grid, pass);
-        default: return launch_walk(pass, device);
-      }
+void launch_lines(const Pass& pass, const Device& device) {
+  dispatch_dtype(pass.problem.source.dtype, [&]<typename T>(T) {
+    if (pass.kernel == Kernel::scan) return launch_pass<scan<T>>(pass, device);
+    if (pass.kernel == Kernel::repeat) return launch_pass<repeat<T>>(pass, device);
+    dispatch_value<2, 4, 32>(pass.lanes, [&](auto lanes) {
+      launch_pass<reduce<T, decltype(lanes)::value>>(pass, device);
     });
-  }
+  });
 }
 
 }  // namespace torch_ext::pool

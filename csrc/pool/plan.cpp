@@ -10,12 +10,15 @@ namespace torch_ext::pool {
 namespace {
 
 constexpr int kWalkThreads = 128;
-constexpr int kReduceThreads = 256;
+constexpr int kReduceThreads = 128;
 constexpr int kRowsApart = 4;         // source rows a thread, where ranges do not overlap
 constexpr int kRowsOverlapping = 14;  // and where they do, so that each thread rereads a few
-constexpr int kRowsSpread = 8;        // target rows a thread, where sources are few
+constexpr int kRowsSpread = 12;       // target rows a thread, where sources are few
 constexpr int kBusyThreads = 256;     // on each multiprocessor: fewer cannot keep memory busy
-constexpr int kChunksALane = 8;
+constexpr int kChunksALane = 24;
+constexpr int kFewChunks = 24;
+constexpr int kGatherBytes = 256;  // in the largest plane that one thread sums
+constexpr int kPixelsAThread = 16;
 constexpr int kLongestSegment = 31;  // of a scan
 
 // Makes the channels part of the batch, if one stride serves for both.
@@ -113,10 +116,11 @@ class Planner {
     if (pools_all && !p.backward && p.w.sources >= 8192 && is_idle(p, 1. / 32)) {
       return add_in_pieces(p, 2048);
     }
+    if (pools_all && !p.backward && add_gather(p)) return;
     if (suits_reduce(p)) return add_reduce(p);
     if (p.w.longest() > 8) return add_scan(p) ? void() : add_columns(p);
     if (p.h.sources == 1 && join_images(p)) {
-      if (pools_all && p.backward && add_spread(p)) return;
+      if (p.backward && ((pools_all && add_spread(p)) || add_repeat(p))) return;
       // Lines become rows, so that a thread has several under way.
       const int planes = p.batch % kPlanesTogether == 0 || p.batch < 64 ? kPlanesTogether : 1;
       if (p.batch % planes == 0) {
@@ -138,6 +142,7 @@ class Planner {
     }
     const int length = p.w.longest(), root = std::bit_floor(unsigned(std::sqrt(length)));
     const bool idles = length >= 256 && is_idle(p, 16 / size_of(p.source.dtype));
+    if (p.is_global(p.w) && !p.backward && add_gather_pixels(p)) return;
     if (idles && p.is_global(p.w)) return add_in_pieces(p, 2 * root);
 
     View totals;
@@ -169,9 +174,61 @@ class Planner {
 
   void add_reduce(const Problem& p) {
     const int chunks = p.w.longest() * int64_t(size_of(p.source.dtype)) / 16;
-    const int lanes = chunks <= 4 * kChunksALane ? 4 : chunks <= 8 * kChunksALane ? 8 : 32;
+    const int lanes = chunks <= kFewChunks ? 2 : chunks <= 4 * kChunksALane ? 4 : 32;
     add_pass({.problem = p, .kernel = Kernel::reduce, .threads = kReduceThreads, .lanes = lanes},
              p.w.targets, p.h.targets, p.channels, lanes);
+  }
+
+  bool add_gather(Problem p) {
+    const int bytes = std::min(p.w.sources, kGatherBytes + 1) * size_of(p.source.dtype);
+    if (bytes > kGatherBytes || p.h.sources > 1 || !join_images(p) || p.source.w != 1 ||
+        p.source.n != p.w.sources || !is_aligned(p.source.data, 16)) {
+      return false;
+    }
+    add_pass({.problem = p,
+              .kernel = Kernel::gather,
+              .threads = kReduceThreads,
+              .shared_bytes = kReduceThreads * bytes},
+             1, 1, 1);
+    return true;
+  }
+
+  bool add_gather_pixels(const Problem& p) {
+    const View& source = p.source;
+    const int width = 16 / size_of(source.dtype), packs = p.channels / width;
+    if (p.h.sources > 1 || source.c != 1 ||
+        !is_packed(source, width, {source.n, source.w, p.channels})) {
+      return false;
+    }
+    const int groups = ceil_div(packs, 32), lanes = ceil_div(packs, groups);
+    const int members = std::min(ceil_div(p.w.sources, kPixelsAThread), 512 / lanes);
+    const bool has_few_blocks = int64_t(p.batch) * groups < limits_.multiprocessors;
+    if (has_few_blocks && p.w.sources > 2 * kPixelsAThread * members) return false;
+    const int threads = lanes * members;
+    add_pass({.problem = p,
+              .kernel = Kernel::gather_pixels,
+              .threads = threads,
+              .shared_bytes = threads * width * size_of(accumulator_of(source.dtype)),
+              .lanes = lanes},
+             groups, 1, 1, threads);
+    return true;
+  }
+
+  bool add_repeat(Problem p) {
+    const int width = 16 / size_of(p.target.dtype);
+    const Axis& w = p.w;
+    if (w.stride == 0 || p.target.w != 1 || p.source.dtype != p.target.dtype ||
+        !is_packed(p.target, width, {p.target.n, w.kernel, w.stride, w.pad, w.targets})) {
+      return false;
+    }
+    const int64_t items = int64_t(w.targets / width) * ceil_div(p.batch, kPlanesTogether);
+    plan.passes.push_back({.problem = p,
+                           .kernel = Kernel::repeat,
+                           .threads = kReduceThreads,
+                           .blocks = ceil_div(items, kReduceThreads),
+                           .items = items,
+                           .digits = {Divisor(w.targets / width)}});
+    return true;
   }
 
   bool add_spread(const Problem& p) {
@@ -200,6 +257,7 @@ class Planner {
     const int64_t wanted = std::min<int64_t>(line, std::max<int64_t>(8ll * ranges.longest, 768));
     const int room = (limits_.shared_per_block / scalar / (2 * most + 1)) / 32 * 32;
     const int threads = std::min<int64_t>({round_up(ceil_div(wanted, most), 32), room, 256});
+    if (p.source.w != 1) return false;
     if (threads * most < std::min<int64_t>(line, ranges.longest * int64_t{5} / 4 + 2)) return false;
 
     const int64_t fitting = (threads * most - ranges.longest - 2) / ranges.step() + 1;
@@ -292,7 +350,8 @@ Plan make_plan(const Problem& problem, const DeviceLimits& limits, void* workspa
 }
 
 std::string to_json(const Plan& plan) {
-  constexpr const char* kNames[] = {"channels", "planes", "packs", "reduce", "scan", "spread"};
+  constexpr const char* kNames[] = {"channels", "planes", "packs",         "reduce", "scan",
+                                    "repeat",   "gather", "gather_pixels", "spread"};
   if (plan.passes.empty()) return JsonObject("cpu").add("workspace_bytes", 0).str();
   std::string names;
   for (const Pass& pass : plan.passes) {

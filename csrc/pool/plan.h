@@ -10,7 +10,7 @@
 
 namespace torch_ext::pool {
 
-enum class Kernel { channels, planes, packs, reduce, scan, spread };
+enum class Kernel { channels, planes, packs, reduce, scan, repeat, gather, gather_pixels, spread };
 
 constexpr int kFewTaps = 3;         // a range up to this long stays in registers
 constexpr int kLongestRun = 8;      // targets that share the middle of their ranges
@@ -32,7 +32,7 @@ struct Pass {
   int width = 1;        // channels or planes a thread; or the position in kPackWindows
   int rows = 1;         // targets a thread, down a column
   bool slides = false;  // ranges are short enough for registers, both ways
-  int lanes = 0;        // of Kernel::reduce, on one target
+  int lanes = 0;        // threads on one target, or across the channels of one pixel
   int tile = 0;         // targets a block of Kernel::scan
   Divisor segment;      // sources that are totalled together
   View totals;          // of the segments down each column, if an earlier pass left them

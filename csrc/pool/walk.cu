@@ -1,7 +1,6 @@
 // Pooling by threads that each walk down a strip of one column; columns.cuh says what a column is.
 // No thread shares anything with another, and the caches serve what their windows have in common.
 // Nothing is ever subtracted, so an infinity or a huge value affects only the windows that hold it.
-#include "common/launch.cuh"
 #include "pool/columns.cuh"
 
 namespace torch_ext::pool {
@@ -40,12 +39,16 @@ __global__ void slide(const __grid_constant__ Pass pass) {
   const Range rows{range.begin, h.range(last).end};
   await_previous_kernel();
 
+  constexpr bool kMayBeEmpty = Columns::kMayBeBackward;
   Real latest[kDepth][V] = {};
   const auto write_targets_ending_by = [&](int end) {
 #pragma unroll 1
     for (; target <= last && range.end <= end; range = h.range(++target)) {
       Real sums[V];
-      UNROLL for (int i = 0; i < V; ++i) sums[i] = range.size() > 0 ? latest[0][i] : 0;
+      UNROLL for (int i = 0; i < V; ++i) sums[i] = latest[0][i];
+      if (kMayBeEmpty && range.size() == 0) {
+        UNROLL for (Real& sum : sums) sum = 0;
+      }
       UNROLL for (int age = 1; age < kDepth; ++age) {
         UNROLL for (int i = 0; i < V; ++i) {
           if (range.size() > age) sums[i] += latest[age][i];
@@ -54,13 +57,13 @@ __global__ void slide(const __grid_constant__ Pass pass) {
       columns.template store<false>(target, sums);
     }
   };
-  if (rows.size() == 0) write_targets_ending_by(rows.end);
+  if (kMayBeEmpty && rows.size() == 0) write_targets_ending_by(rows.end);
   for_each_row<Columns::kRowsAtOnce>(columns, rows, [&](int row, const Real(&sums)[V]) {
     UNROLL for (int i = 0; i < V; ++i) {
       UNROLL for (int age = kDepth - 1; age > 0; --age) latest[age][i] = latest[age - 1][i];
       latest[0][i] = sums[i];
     }
-    if (h.weighs_sources) {
+    if (Columns::kMayBeBackward && h.weighs_sources) {
       const Real weight = h.source_weight<Real>(row);
       UNROLL for (Real& value : latest[0]) value *= weight;
     }
@@ -135,11 +138,6 @@ __global__ void in_runs(const __grid_constant__ Pass pass) {
     }
     columns.template store<true>(first + r, stack[0]);
   }
-}
-
-template <auto kKernel>
-void launch_pass(const Pass& pass, const Device& device) {
-  launch<kKernel>(device, {pass.blocks, pass.threads, 0, true}, pass);
 }
 
 template <typename T, int kWidth, bool kAdjacent>

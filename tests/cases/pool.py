@@ -69,6 +69,8 @@ CASES = [
     adaptive((2, 16, 56, 56), 1),
     adaptive((1, 2, 130, 130), 1),
     adaptive((5, 3, 1, 3), 1),
+    adaptive((3, 264, 4, 4), 1),
+    pool((3, 3, 96), 24, 16, 8, ceil_mode=True, **UNCOUNTED),
     adaptive((2, 8, 60, 50), (2, 3)),
     adaptive((2, 8, 13, 10), (7, 1)),
     adaptive((2, 8, 3, 5), (7, 11)),
