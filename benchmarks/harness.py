@@ -45,7 +45,7 @@ def forward_and_backward(
 ) -> list[Tensor]:
     output = op(*arguments)
     leaves = [tensor for tensor in arguments if tensor.requires_grad]
-    return [output.detach(), *torch.autograd.grad(output, leaves, gradient)]
+    return [output.detach(), *(torch.autograd.grad(output, leaves, gradient) if leaves else ())]
 
 
 def _verify(row: Row, arguments: Sequence[Tensor], gradient: Tensor) -> None:

@@ -40,6 +40,11 @@ class Case:
         """The options that the function itself takes."""
         return self.options
 
+    def kinks(self, arguments):
+        """Where the derivative jumps, and the values that may lie there: one for each output."""
+        keywords = dict(self.keywords())
+        return KINKS.get(keywords.pop("activation", None), []), self.stock(**arguments, **keywords)
+
     def arguments(self, device="cpu", dtype=torch.float64, layout=None):
         """Fresh leaves. `layout` is one function for the images, or a dict of them by name."""
         return {
@@ -119,10 +124,8 @@ def copies(arguments, device, dtype=None):
 
 def upstream_gradient(case, arguments, device="cpu"):
     """Random, but zero near the activation's kinks."""
-    keywords = dict(case.keywords())
-    kinks = KINKS.get(keywords.pop("activation", None), [])
     with torch.no_grad():
-        values = case.stock(**copies(arguments, device, torch.float64), **keywords)
+        kinks, values = case.kinks(copies(arguments, device, torch.float64))
     with torch.device(device):
         gradient = noise(*values.shape, seed=99)
     for kink in kinks:

@@ -60,8 +60,11 @@ torch_ext::adaptive_avg_pool2d(Tensor input, SymInt[2] output_size) -> Tensor
 torch_ext::avg_pool1d(Tensor input, int[1] kernel_size, int[1] stride=[], int[1] padding=[0], bool ceil_mode=False, bool count_include_pad=True) -> Tensor
 torch_ext::avg_pool2d(Tensor input, int[2] kernel_size, int[2] stride=[], int[2] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor
 torch_ext::batch_norm(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, Tensor? bias=None, bool training=False, float momentum=0.10000000000000001, float eps=1.0000000000000001e-05, *, str? activation=None, float negative_slope=0.01, Tensor? residual=None) -> Tensor
+torch_ext::depthwise_conv1d(Tensor input, Tensor weight, Tensor? bias=None, int[1] stride=[1], int[1] padding=[0], int[1] dilation=[1], *, str? activation=None, float negative_slope=0.01) -> Tensor
+torch_ext::depthwise_conv1d.padding(Tensor input, Tensor weight, Tensor? bias=None, int[1] stride=[1], str padding="valid", int[1] dilation=[1], *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext::depthwise_conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, int[2] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext::depthwise_conv2d.padding(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, str padding="valid", int[2] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
+torch_ext::depthwise_conv2d_glu(Tensor input, Tensor weight, Tensor? bias=None, int[2] padding=1, *, str? input_activation=None, str? gate="silu", bool interleaved=False, float negative_slope=0.01) -> Tensor
 torch_ext.accelerate(model)
 torch_ext.functional
 torch_ext.nn
@@ -72,7 +75,9 @@ torch_ext.functional.adaptive_avg_pool2d(input, output_size, out)
 torch_ext.functional.avg_pool1d(input, kernel_size, stride, padding, ceil_mode, count_include_pad, out)
 torch_ext.functional.avg_pool2d(input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, out)
 torch_ext.functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps, activation, negative_slope, residual)
+torch_ext.functional.depthwise_conv1d(input, weight, bias, stride, padding, dilation, activation, negative_slope, out)
 torch_ext.functional.depthwise_conv2d(input, weight, bias, stride, padding, dilation, activation, negative_slope, out)
+torch_ext.functional.depthwise_conv2d_glu(input, weight, bias, padding, input_activation, gate, interleaved, negative_slope)
 torch_ext.nn.AdaptiveAvgPool1d(output_size)
 torch_ext.nn.AdaptiveAvgPool2d(output_size)
 torch_ext.nn.AvgPool1d(kernel_size, stride, padding, ceil_mode, count_include_pad)
@@ -80,7 +85,9 @@ torch_ext.nn.AvgPool2d(kernel_size, stride, padding, ceil_mode, count_include_pa
 torch_ext.nn.BatchNorm1d(args, activation, negative_slope, kwargs)
 torch_ext.nn.BatchNorm2d(args, activation, negative_slope, kwargs)
 torch_ext.nn.BatchNorm3d(args, activation, negative_slope, kwargs)
+torch_ext.nn.DepthwiseConv1d(channels, kernel_size, stride, padding, dilation, bias, padding_mode, multiplier, activation, negative_slope, device, dtype)
 torch_ext.nn.DepthwiseConv2d(channels, kernel_size, stride, padding, dilation, bias, padding_mode, multiplier, activation, negative_slope, device, dtype)
+torch_ext.nn.DepthwiseConv2dGLU(channels, kernel_size, padding, bias, input_activation, gate, interleaved, negative_slope, device, dtype)
 torch_ext.nn.SyncBatchNorm(args, activation, negative_slope, kwargs)
 torch_ext.optim.AdamW(params, lr, betas, eps, weight_decay, amsgrad, maximize, foreach, capturable, differentiable, fused, max_grad_norm, compensation, state_dtype, seed)
 torch_ext.optim.TransformersAdamW(params, lr, betas, eps, weight_decay, correct_bias, no_deprecation_warning, max_grad_norm, compensation, state_dtype, seed)""",

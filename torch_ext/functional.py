@@ -2,7 +2,8 @@
 
 from torch_ext.ops.adamw import adamw_
 from torch_ext.ops.batch_norm import batch_norm
-from torch_ext.ops.depthwise import depthwise_conv2d
+from torch_ext.ops.depthwise import depthwise_conv1d, depthwise_conv2d
+from torch_ext.ops.glu import depthwise_conv2d_glu
 from torch_ext.ops.pool import adaptive_avg_pool1d, adaptive_avg_pool2d, avg_pool1d, avg_pool2d
 
 __all__ = [
@@ -12,5 +13,7 @@ __all__ = [
     "avg_pool1d",
     "avg_pool2d",
     "batch_norm",
+    "depthwise_conv1d",
     "depthwise_conv2d",
+    "depthwise_conv2d_glu",
 ]

@@ -1,4 +1,4 @@
-// The gradient of an activation that was fused into another operator's output.
+// An activation or its gradient on its own, for the backward of operators that fuse it.
 #pragma once
 
 #include "common/activation_kind.h"
@@ -8,6 +8,7 @@
 namespace torch_ext::activation {
 
 // result[i] = gradient[i] * activation'(input[i]). The result may be the gradient itself.
+// Without a gradient, result[i] = activation(input[i]).
 struct Problem {
   Activation activation;
   DType dtype;

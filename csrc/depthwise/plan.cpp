@@ -103,11 +103,6 @@ int64_t partial_bytes(const Problem& p) {
   return int64_t(p.out_channels()) * (p.taps() + 1) * size_of(accumulator_of(p.dtype));
 }
 
-int64_t most_slots(const Problem& p, int partials_per_slot) {
-  const int64_t bytes = partial_bytes(p) * partials_per_slot;
-  return bytes == 0 ? INT_MAX : std::max<int64_t>(kWorkspaceBudget / bytes, 1);
-}
-
 struct Split {
   int slots = 1;
   double cost = INFINITY;
@@ -368,25 +363,35 @@ Plan plan_cpu(const Problem& p) {
   return plan;
 }
 
-Plan plan_gpu(const Problem& p, const DeviceLimits& limits) {
-  if (!has_tuned_filter(p)) return plan_general(p, limits);
+Plan plan_square(const Problem& p, const DeviceLimits& limits) {
+  if (!has_tuned_filter(p)) return {};
   const Layout layout(p);
-  if (!layout.pixels && !layout.planes) return plan_general(p, limits);
-  const Plan plan =
-      memoize(std::to_array<int64_t>({p.batch, p.channels, p.h.input, p.w.input, p.h.filter,
-                                      p.h.stride, p.h.pad, p.w.pad, size_of(p.dtype), p.backward,
-                                      p.needs_parameter_gradients(), layout.pixels, layout.aligned,
-                                      layout.paired, layout.image_span, limits.multiprocessors,
-                                      limits.shared_per_block}),
-              [&] {
-                if (!layout.pixels) return plan_planes(p, layout, limits);
-                const bool mma = mosaic_uses_mma(size_of(p.dtype), p.h.filter, p.h.stride);
-                return (mma ? plan_mosaic_mma : plan_mosaic_fma)(p, layout, limits);
-              });
-  return plan.stages > 0 ? plan : plan_general(p, limits);
+  if (!layout.pixels && !layout.planes) return {};
+  return memoize(std::to_array<int64_t>({p.batch, p.channels, p.h.input, p.w.input, p.h.filter,
+                                         p.h.stride, p.h.pad, p.w.pad, size_of(p.dtype), p.backward,
+                                         p.needs_parameter_gradients(), layout.pixels,
+                                         layout.aligned, layout.paired, layout.image_span,
+                                         limits.multiprocessors, limits.shared_per_block}),
+                 [&] {
+                   if (!layout.pixels) return plan_planes(p, layout, limits);
+                   const bool mma = mosaic_uses_mma(size_of(p.dtype), p.h.filter, p.h.stride);
+                   return (mma ? plan_mosaic_mma : plan_mosaic_fma)(p, layout, limits);
+                 });
+}
+
+Plan plan_gpu(const Problem& p, const DeviceLimits& limits) {
+  for (const auto family : {plan_square, plan_unit_stride}) {
+    if (const Plan plan = family(p, limits); plan.stages > 0) return plan;
+  }
+  return plan_general(p, limits);
 }
 
 }  // namespace
+
+int64_t most_slots(const Problem& p, int partials_per_slot) {
+  const int64_t bytes = partial_bytes(p) * partials_per_slot;
+  return bytes == 0 ? INT_MAX : std::max<int64_t>(kWorkspaceBudget / bytes, 1);
+}
 
 Plan make_plan(const Problem& p, const DeviceLimits& limits) {
   Plan plan = limits.is_gpu() ? plan_gpu(p, limits) : plan_cpu(p);
@@ -396,7 +401,8 @@ Plan make_plan(const Problem& p, const DeviceLimits& limits) {
 
 std::string to_json(const Plan& plan) {
   constexpr const char* kNames[] = {"cpu",        "general",    "mosaic_fma",
-                                    "mosaic_mma", "planes_fma", "planes_mma"};
+                                    "mosaic_mma", "planes_fma", "planes_mma",
+                                    "lines",      "lattice",    "bands"};
   JsonObject json(kNames[int(plan.kernel)]);
   json.add("channels", plan.channels);
   if (plan.kernel == Kernel::cpu) json.add("rows", plan.cpu_rows);
@@ -405,6 +411,9 @@ std::string to_json(const Plan& plan) {
   }
   if (const PlanesTiling& tiling = plan.planes; tiling.strips) {
     json.add("images", tiling.images).add("bands", tiling.bands).add("rows", tiling.rows);
+  }
+  if (const BandTiling& tiling = plan.bands[0]; tiling.rows) {
+    json.add("rows", tiling.rows).add("columns", tiling.columns);
   }
   json.add("slots", plan.slots);
   if (plan.kernel != Kernel::cpu) {

@@ -12,8 +12,22 @@
 namespace torch_ext::depthwise {
 
 // A mosaic is how channels-last tensors are staged and planes how channels-first ones are; fma
-// computes on CUDA cores and mma on tensor cores.
-enum class Kernel : int { cpu, general, mosaic_fma, mosaic_mma, planes_fma, planes_mma };
+// computes on CUDA cores and mma on tensor cores. Those four take the common square filters, and
+// the last three any other at stride 1.
+enum class Kernel : int {
+  cpu,
+  general,
+  mosaic_fma,
+  mosaic_mma,
+  planes_fma,
+  planes_mma,
+  lines,
+  lattice,
+  bands
+};
+
+// How a kernel is shown the problem.
+enum class Arrangement : int { as_given, transposed, images_as_rows };
 
 // Tuned kernels walk down a grid of positions, one for each element of the coarser tensor. This
 // says where a tensor lies on that grid: positions [a, b) touch its rows or columns
@@ -42,6 +56,28 @@ struct PlanesTiling {
   bool paired;                     // every even column lies on a 4-byte boundary
 };
 
+struct LineTiling {
+  Divisor tiles;  // in a line
+  int length;
+};
+
+// An item is one run of rows in one column. Runs start in each phase of the dilation.
+struct LatticeTiling {
+  int width, lanes;  // adjacent channels in a thread, and threads across a block's channels
+  int taps, tasks;   // filter rows that are taken together, and such pieces in the whole filter
+  int items;
+  Divisor columns, runs, phases, dilation;
+};
+
+// Pitches and planes are in elements.
+struct BandTiling {
+  int channels, rows, columns;
+  int row_groups;  // warps that share the gradient of one filter
+  int source_pitch, source_plane, own_plane;
+  int threads, shared_bytes, slots;
+  Divisor across, tiles;  // in an image
+};
+
 struct Plan {
   Kernel kernel{};
   int threads = 0, stages = 0, stage_bytes = 0, shared_bytes = 0;
@@ -55,10 +91,22 @@ struct Plan {
   Placement source{}, target{};
   MosaicTiling mosaic{};
   PlanesTiling planes{};
+  LineTiling lines{};
+  LatticeTiling lattice{};
+  BandTiling bands[2]{};  // of the convolution, and of the parameter gradients
+  Arrangement arrangement{};
+
+  // Whether backward takes the gradient of the activation's output, and not of its input.
+  bool recomputes() const { return kernel == Kernel::lines; }
 };
 
 Plan make_plan(const Problem& problem, const DeviceLimits& limits);
 std::string to_json(const Plan& plan);
+Problem arranged(Problem problem, Arrangement arrangement);
+
+// For the planners. A plan without stages says that a family has no kernel for the problem.
+Plan plan_unit_stride(const Problem& problem, const DeviceLimits& limits);
+int64_t most_slots(const Problem& problem, int partials_per_slot);
 
 // Defined by each library for its own device.
 void run(const Problem& problem, const Plan& plan, const Device& device);

@@ -9,6 +9,19 @@ namespace torch_ext::depthwise {
 // Along one axis, tap k of output o reads input o * stride + k * dilation - pad.
 struct Axis {
   int input, output, filter, stride, pad, dilation;
+
+  HOST_DEVICE int reach() const { return (filter - 1) * dilation + 1; }
+};
+
+// At stride 1 the input gradient is a convolution too, with the filter reversed. Either way, tap k
+// of target t reads source t + k * dilation - lead.
+struct Slide {
+  int sources, targets, lead;
+
+  HOST_DEVICE Slide(const Axis& axis, bool backward)
+      : sources(backward ? axis.output : axis.input),
+        targets(backward ? axis.input : axis.output),
+        lead(backward ? axis.reach() - 1 - axis.pad : axis.pad) {}
 };
 
 struct Problem {
@@ -18,8 +31,8 @@ struct Problem {
   Axis h{}, w{};
   View input, weight;
 
-  // Forward.
-  View bias, output;
+  // Forward. A backward kernel that `recomputes` reads the last two as well.
+  View output, bias;
   Activation activation;
 
   // Backward: an absent gradient is not computed.
@@ -30,7 +43,8 @@ struct Problem {
   HOST_DEVICE int taps() const { return h.filter * w.filter; }
   HOST_DEVICE bool needs_parameter_gradients() const { return grad_weight || grad_bias; }
 
-  // The tensor that sliding the filter produces.
+  // The tensor that the filter slides over, and the one that the sliding produces.
+  HOST_DEVICE const View& source() const { return backward ? grad_output : input; }
   HOST_DEVICE const View& target() const { return backward ? grad_input : output; }
 
   // The workspace holds numbered partial sums, [partial][out channel][taps + 1]. The extra entry

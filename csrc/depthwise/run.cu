@@ -40,13 +40,17 @@ __global__ void finish_parameter_gradients(const Problem p, int partials) {
 
 }  // namespace
 
-void run(const Problem& p, const Plan& plan, const Device& device) {
+void run(const Problem& given, const Plan& plan, const Device& device) {
+  const Problem p = arranged(given, plan.arrangement);
   if (!p.target() && !p.needs_parameter_gradients()) return;
   switch (plan.kernel) {
     case Kernel::mosaic_fma: run_mosaic_fma(p, plan, device); break;
     case Kernel::mosaic_mma: run_mosaic_mma(p, plan, device); break;
     case Kernel::planes_fma: run_planes_fma(p, plan, device); break;
     case Kernel::planes_mma: run_planes_mma(p, plan, device); break;
+    case Kernel::lines: run_lines(p, plan, device); break;
+    case Kernel::lattice: run_lattice(p, plan, device); break;
+    case Kernel::bands: run_bands(p, plan, device); break;
     default: run_general(p, plan, device);
   }
   if (!p.needs_parameter_gradients()) return;

@@ -67,4 +67,34 @@ HOST_DEVICE constexpr int planes_fma_registers(int filter, bool backward) {
   return filter == 3 ? 96 : filter == 5 ? (backward ? 168 : 128) : backward ? 255 : 168;
 }
 
+constexpr int kLineThreads = 128, kLineStages = 3, kMostLineTaps = 32;
+
+// A lane's positions. They span an odd number of words, so that lanes fall in different banks.
+HOST_DEVICE constexpr int line_columns(int element_bytes) { return element_bytes == 2 ? 18 : 17; }
+
+HOST_DEVICE constexpr int line_buffer_bytes(int element_bytes) {
+  return round_up((32 * line_columns(element_bytes) + kMostLineTaps) * element_bytes, 16) + 16;
+}
+
+// The filter, a buffer of results, and the ring.
+HOST_DEVICE constexpr int line_warp_bytes(int element_bytes, bool backward) {
+  return 4 * kMostLineTaps + (1 + kLineStages * (1 + backward)) * line_buffer_bytes(element_bytes);
+}
+
+constexpr int kLatticeThreads = 128;
+
+HOST_DEVICE constexpr int lattice_rows(int channels_a_thread) { return 16 / channels_a_thread; }
+
+constexpr int kWidestBand = 57, kBandMostWarps = 16;
+
+// The 8x8 blocks in the band of a filter row that spans `reach` columns.
+HOST_DEVICE constexpr int band_blocks(int reach) {
+  return reach <= 9 ? 2 : reach <= 33 ? ceil_div(reach + 7, 8) : 8;
+}
+
+// The rows of a filter whose gradients one warp's registers hold.
+HOST_DEVICE constexpr int band_filter_rows(int blocks) {
+  return blocks == 2 ? 9 : 18 / ceil_div(blocks, 2);
+}
+
 }  // namespace torch_ext::depthwise

@@ -2,7 +2,7 @@ import torch.nn.functional as F
 
 from tests.cases.activation import ACTIVATIONS, activate
 from tests.checks import Case, noise
-from torch_ext.functional import depthwise_conv2d
+from torch_ext.functional import depthwise_conv1d, depthwise_conv2d
 
 
 class Depthwise(Case):
@@ -40,6 +40,27 @@ class DepthwiseByDefinition(Depthwise):
         return output.to(input.dtype)
 
 
+class Depthwise1d(Depthwise):
+    name = "depthwise_conv1d"
+    ours = staticmethod(depthwise_conv1d)
+
+    @staticmethod
+    def stock(input, weight, bias=None, stride=1, padding=0, dilation=1, **activation):
+        if padding == "causal":
+            input, padding = F.pad(input, (dilation * (weight.size(2) - 1), 0)), 0
+        output = F.conv1d(input, weight, bias, stride, padding, dilation, input.size(-2))
+        return activate(output, **activation)
+
+    def tensors(self):
+        *leading, length = self.shape
+        row = conv((*leading, 1, length), **self.options | {"k": (1, self.options["k"])})
+        return {name: t if name == "bias" else t.squeeze(-2) for name, t in row.tensors().items()}
+
+
+def conv1d(shape, k, **options):
+    return Depthwise1d(shape, {"k": k, **options})
+
+
 def conv(shape, k, **options):
     return Depthwise(shape, {"k": k, **options})
 
@@ -55,11 +76,14 @@ TYPICAL = [
     conv((3, 8, 9, 10), 7, padding=3),
     conv((2, 8, 9, 8), 5, stride=2, padding=2, activation="silu"),
     conv((2, 4, 6, 7), (2, 3), multiplier=2, dilation=2, padding=1),
+    conv((2, 4, 10, 18), 9, padding=4),
+    conv1d((2, 8, 200), 4, padding="causal", activation="silu"),
 ]
 TINY = [
     conv((3, 2, 4, 4), 3, padding=1),
     conv((2, 4, 5, 7), 3, stride=2, padding=1, bias=False, activation="relu"),
     conv((2, 2, 5, 4), (2, 3), multiplier=2, padding="same", activation="gelu"),
+    conv1d((3, 2, 9), 4, padding="causal", activation="silu"),
 ]
 CASES = [
     *TUNED,
@@ -81,4 +105,24 @@ CASES = [
     conv((5, 3, 13, 11), (3, 2), stride=(3, 2), dilation=(2, 3), padding=(1, 2), multiplier=3),
     conv((2, 4, 9, 9), 2, stride=4),
     conv((4, 9, 9), 3, padding=1),
+    *[conv((2, 6, 14, 14), k, padding=k // 2, activation="gelu") for k in (11, 17, 19, 27)],
+    conv((1, 18, 37, 70), 31, padding=15),
+    conv((1, 2, 70, 150), 9, padding=4),
+    *[
+        conv((2, 6, 30, 28), k, padding="same")
+        for k in [(21, 1), (51, 5), (5, 51), (60, 60), (8, 10)]
+    ],
+    *[
+        conv((2, 6, 20, 21), k, padding="same", dilation=d)
+        for k, d in [(3, 2), (3, 12), (5, 2), (7, 3)]
+    ],
+    *[conv1d((2, 6, 1000), k, padding="same") for k in (1, 2, 7, 31, 32, 33)],
+    *[conv1d((3, c, 601), 4, padding=3, activation="silu") for c in (1, 7, 58)],
+    *[conv1d((2, 4, 170), 5, padding="causal", activation=a) for a in ACTIVATIONS],
+    conv1d((2, 4, 1153), 16, padding="valid", activation="gelu", bias=False),
+    conv1d((19, 4, 50), 15, padding=7),
+    conv1d((2, 4, 300), 3, padding="causal", dilation=64),
+    conv1d((2, 4, 300), 5, padding=9, stride=2, multiplier=2),
+    conv1d((2, 4, 1), 4, padding="causal"),
+    conv1d((4, 200), 4),
 ]

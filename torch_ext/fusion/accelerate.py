@@ -20,6 +20,11 @@ _REPLACEMENTS: dict[type, type] = {
     torch.nn.BatchNorm3d: nn.BatchNorm3d,
     torch.nn.SyncBatchNorm: nn.SyncBatchNorm,
 }
+_DEPTHWISE: dict[type, type] = {
+    torch.nn.Conv1d: nn.DepthwiseConv1d,
+    torch.nn.Conv2d: nn.DepthwiseConv2d,
+}
+_SANA_BLOCK = "diffusers.models.transformers.sana_transformer.GLUMBConv"
 _TIMM_NORMS = ("timm.layers.norm_act.BatchNormAct2d", "timm.layers.norm_act.SyncBatchNormAct")
 
 
@@ -27,7 +32,9 @@ def accelerate(model: Model) -> Model:
     """Gives the model's depthwise convolutions, norms and average pools our kernels; returns it.
 
     A norm is fused with an activation that follows it in a `Sequential`, or that timm's
-    `BatchNormAct2d` holds. Each layer stays the same object with a new class, so parameters, hooks,
+    `BatchNormAct2d` holds, and diffusers' `GLUMBConv` gets the gated convolution.
+
+    Each layer stays the same object with a new class, so parameters, hooks,
     state-dict keys and sharing are kept. Other subclasses, and layers with a replaced `forward`,
     are left alone.
     """
@@ -42,15 +49,18 @@ def _convert(module: torch.nn.Module) -> None:
     for child in module.children():
         _convert(child)
     kind: Any = type(module)
+    name = f"{kind.__module__}.{kind.__name__}"
     if _defines(module, "forward"):
         return
     if _is_depthwise(module):
-        module.__class__ = nn.DepthwiseConv2d
+        module.__class__ = _DEPTHWISE[kind]
     elif kind in _REPLACEMENTS:
         module.__class__ = _REPLACEMENTS[kind]
-    elif f"{kind.__module__}.{kind.__name__}" in _TIMM_NORMS and _defines(module, "act"):
+    elif name in _TIMM_NORMS and _defines(module, "act"):
         module.__class__ = layers.mixed(layers.FusingNormAct, kind)
         module.add_module("_fused", layers.NormActSurvivor().train(module.training))
+    elif name == _SANA_BLOCK and layers.FusingGate.knows(kind):
+        module.__class__ = layers.mixed(layers.FusingGate, kind)
     elif kind.forward is torch.nn.Sequential.forward and _has_norm_then_activation(module):
         module.__class__ = layers.mixed(layers.FusingSequential, kind)
 
@@ -61,9 +71,9 @@ def _defines(module: torch.nn.Module, *names: str) -> bool:
     return any(name in table for name in names for table in tables)
 
 
-def _is_depthwise(module: torch.nn.Module) -> bool:
+def _is_depthwise(module: Any) -> bool:
     return (
-        type(module) is torch.nn.Conv2d
+        type(module) in _DEPTHWISE
         and module.groups == module.in_channels > 1
         and not module.weight.is_complex()
         and not _defines(module, "_conv_forward", "activation", "negative_slope")

@@ -1,4 +1,4 @@
-"""Mixins that fuse a norm with the activation beside it.
+"""Mixins that fuse a layer with the activations beside it.
 
 They decide at each call and leave the module tree as it is, so a model can still be sliced, hooked
 or edited after `accelerate`. Pickled models refer to the names in this file.
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torch_ext import nn
 from torch_ext.nn.batch_norm import SyncSurvivor, normalize
+from torch_ext.ops.glu import depthwise_conv2d_glu
 
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -96,3 +97,43 @@ class FusingNormAct(_Mixin):
 class NormActSurvivor(SyncSurvivor):
     def sync_class(self) -> type[torch.nn.SyncBatchNorm]:
         return mixed(FusingNormAct, torch.nn.SyncBatchNorm)
+
+
+class FusingGate(_Mixin):
+    """For diffusers' `GLUMBConv`, where the gated convolution lies between two 1x1 ones."""
+
+    @staticmethod
+    def knows(kind: Any) -> bool:
+        """Whether the class's `forward` uses just what the one below stands in for."""
+        children = {"conv_inverted", "nonlinearity", "conv_depth", "conv_point", "norm"}
+        others = {"residual_connection", "norm_type", "torch", "chunk", "movedim"}
+        return set(kind.forward.__code__.co_names) == children | others
+
+    def forward(self: Any, hidden_states: Tensor) -> Any:
+        conv, fused = self.conv_depth, fusable_activation(self.nonlinearity)
+        if not (fused and _is_plain_3x3(conv)):
+            return super().forward(hidden_states)  # type: ignore[misc]
+        name, slope = fused
+        gated = depthwise_conv2d_glu(
+            self.conv_inverted(hidden_states),
+            conv.weight,
+            conv.bias,
+            conv.padding,
+            input_activation=name,
+            gate=name,
+            negative_slope=slope,
+        )
+        output = self.conv_point(gated)
+        if self.norm_type == "rms_norm":
+            output = self.norm(output.movedim(1, -1)).movedim(-1, 1)
+        return output + hidden_states if self.residual_connection else output
+
+
+def _is_plain_3x3(conv: torch.nn.Module) -> bool:
+    return (
+        type(conv) is nn.DepthwiseConv2d
+        and _can_skip(conv)
+        and (conv.kernel_size, conv.stride, conv.dilation) == ((3, 3), (1, 1), (1, 1))
+        and (conv.padding_mode, conv.activation) == ("zeros", None)
+        and conv.in_channels == conv.out_channels
+    )

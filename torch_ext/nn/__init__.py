@@ -1,7 +1,7 @@
 """Layers whose parameters and state dicts are those of their torch.nn counterparts."""
 
 from torch_ext.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
-from torch_ext.nn.depthwise import DepthwiseConv2d
+from torch_ext.nn.depthwise import DepthwiseConv1d, DepthwiseConv2d, DepthwiseConv2dGLU
 from torch_ext.nn.pool import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d
 
 __all__ = [
@@ -12,6 +12,8 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "DepthwiseConv1d",
     "DepthwiseConv2d",
+    "DepthwiseConv2dGLU",
     "SyncBatchNorm",
 ]

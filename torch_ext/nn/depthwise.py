@@ -1,18 +1,18 @@
 """Depthwise convolution layers."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ext.ops.activation import activation_code, describe_activation
-from torch_ext.ops.depthwise import depthwise_conv2d, try_shortcut
+from torch_ext.ops.depthwise import depthwise_conv1d, depthwise_conv2d, try_shortcut
+from torch_ext.ops.glu import depthwise_conv2d_glu
 
 
-class DepthwiseConv2d(torch.nn.Conv2d):
-    """`Conv2d(channels, channels * multiplier, ..., groups=channels)`, then `activation`."""
-
+class _Depthwise(torch.nn.modules.conv._ConvNd):
     # Defaults for layers that `accelerate` converted, which never ran this __init__.
     activation: str | None = None
     negative_slope: float = 0.01
@@ -20,10 +20,10 @@ class DepthwiseConv2d(torch.nn.Conv2d):
     def __init__(
         self,
         channels: int,
-        kernel_size: int | tuple[int, int],
-        stride: int | tuple[int, int] = 1,
-        padding: int | tuple[int, int] | str = 0,
-        dilation: int | tuple[int, int] = 1,
+        kernel_size: int | tuple[int, ...],
+        stride: int | tuple[int, ...] = 1,
+        padding: int | tuple[int, ...] | str = 0,
+        dilation: int | tuple[int, ...] = 1,
         *,
         bias: bool = True,
         padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros",
@@ -33,18 +33,19 @@ class DepthwiseConv2d(torch.nn.Conv2d):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        activation_code("nn.DepthwiseConv2d", activation)
+        layer = f"nn.{type(self).__name__}"
+        activation_code(layer, activation)
         for name, value in (("channels", channels), ("multiplier", multiplier)):
             if value < 1:
-                raise ValueError(
-                    f"torch_ext.nn.DepthwiseConv2d: expected {name} of 1 or more, got {value}"
-                )
-        super().__init__(
+                raise ValueError(f"torch_ext.{layer}: expected {name} of 1 or more, got {value}")
+        is_causal = padding == "causal" and isinstance(self, torch.nn.Conv1d)
+        initialize_stock_layer: Any = super().__init__
+        initialize_stock_layer(
             channels,
             channels * multiplier,
             kernel_size,
             stride,
-            padding,
+            0 if is_causal else padding,
             dilation,
             groups=channels,
             bias=bias,
@@ -52,23 +53,32 @@ class DepthwiseConv2d(torch.nn.Conv2d):
             device=device,
             dtype=dtype,
         )
+        if is_causal:
+            self.padding = "causal"
+            self._reversed_padding_repeated_twice = [
+                self.dilation[0] * (self.kernel_size[0] - 1),
+                0,
+            ]
         self.activation = activation
         self.negative_slope = negative_slope
 
-    def forward(self, input: Tensor) -> Tensor:
-        if (output := try_shortcut(self, input)) is not None:
-            return output
+    def _convolve(self, function: Callable[..., Tensor], input: Tensor) -> Tensor:
         # The function would take half the channels for a multiplier of two.
-        if isinstance(input, Tensor) and input.dim() > 2 and input.shape[-3] != self.in_channels:
+        axes = len(self.kernel_size)
+        if (
+            isinstance(input, Tensor)
+            and input.dim() > axes
+            and input.size(-axes - 1) != self.in_channels
+        ):
             raise RuntimeError(
-                f"torch_ext.nn.DepthwiseConv2d: expected input with {self.in_channels} channels, "
-                f"got shape {list(input.shape)}"
+                f"torch_ext.nn.DepthwiseConv{axes}d: expected input with {self.in_channels} "
+                f"channels, got shape {list(input.shape)}"
             )
         padding = self.padding
         if self.padding_mode != "zeros":
             input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
-            padding = (0, 0)
-        return depthwise_conv2d(
+            padding = (0,) * axes
+        return function(
             input,
             self.weight,
             self.bias,
@@ -82,3 +92,81 @@ class DepthwiseConv2d(torch.nn.Conv2d):
     def extra_repr(self) -> str:
         stock: str = super().extra_repr()
         return stock + describe_activation(self.activation, self.negative_slope)
+
+
+class DepthwiseConv1d(_Depthwise, torch.nn.Conv1d):
+    """`Conv1d(channels, channels * multiplier, ..., groups=channels)`, then `activation`.
+
+    `padding` may also be "causal".
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._convolve(depthwise_conv1d, input)
+
+
+class DepthwiseConv2d(_Depthwise, torch.nn.Conv2d):
+    """`Conv2d(channels, channels * multiplier, ..., groups=channels)`, then `activation`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        output = try_shortcut(self, input)
+        return self._convolve(depthwise_conv2d, input) if output is None else output
+
+
+class DepthwiseConv2dGLU(torch.nn.Conv2d):
+    """`depthwise_conv2d_glu`, with the state dict of a depthwise `Conv2d` of `channels`."""
+
+    def __init__(
+        self,
+        channels: int,
+        kernel_size: int | tuple[int, int] = 3,
+        padding: int | tuple[int, int] | str = 1,
+        *,
+        bias: bool = True,
+        input_activation: str | None = None,
+        gate: str | None = "silu",
+        interleaved: bool = False,
+        negative_slope: float = 0.01,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        layer = "nn.DepthwiseConv2dGLU"
+        activation_code(layer, input_activation, "input_activation")
+        activation_code(layer, gate, "gate")
+        if channels < 2 or channels % 2:
+            raise ValueError(
+                f"torch_ext.{layer}: expected an even number of channels, got {channels}"
+            )
+        if kernel_size not in (3, (3, 3), [3, 3]):
+            raise ValueError(f"torch_ext.{layer}: expected kernel_size 3, got {kernel_size}")
+        super().__init__(
+            channels,
+            channels,
+            3,
+            1,
+            padding,
+            groups=channels,
+            bias=bias,
+            device=device,
+            dtype=dtype,
+        )
+        self.input_activation = input_activation
+        self.gate = gate
+        self.interleaved = interleaved
+        self.negative_slope = negative_slope
+
+    def forward(self, input: Tensor) -> Tensor:
+        return depthwise_conv2d_glu(
+            input,
+            self.weight,
+            self.bias,
+            self.padding,
+            input_activation=self.input_activation,
+            gate=self.gate,
+            interleaved=self.interleaved,
+            negative_slope=self.negative_slope,
+        )
+
+    def extra_repr(self) -> str:
+        stock: str = super().extra_repr()
+        names = "input_activation", "gate", "interleaved"
+        return ", ".join([stock, *(f"{name}={getattr(self, name)!r}" for name in names)])

@@ -18,10 +18,10 @@ CLAMPS = (ACTIVATIONS.index("relu"), ACTIVATIONS.index("relu6"))
 PIECEWISE_LINEAR = (*CLAMPS, ACTIVATIONS.index("leaky_relu"))
 
 
-def activation_code(op: str, name: str | None) -> int:
+def activation_code(op: str, name: str | None, argument: str = "activation") -> int:
     if name not in ACTIVATIONS:
         raise ValueError(
-            f"torch_ext.{op}: expected activation to be one of {ACTIVATIONS}, got {name!r}"
+            f"torch_ext.{op}: expected {argument} to be one of {ACTIVATIONS}, got {name!r}"
         )
     return ACTIVATIONS.index(name)
 
@@ -42,8 +42,11 @@ def describe_activation(name: str | None, negative_slope: float) -> str:
     return "" if name is None else f", activation={name!r}{slope}"
 
 
+activation_forward = kernel_op(
+    "activation", "_activation_forward", lambda input, *_: empty_with_strides_of(input)
+)
 activation_backward = kernel_op(
-    "activation_backward",
+    "activation",
     "_activation_backward",
     lambda grad_output, input, *_: empty_with_strides_of(input),
 )

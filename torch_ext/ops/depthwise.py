@@ -1,34 +1,52 @@
 """Depthwise convolution."""
 
-import itertools
+import functools
 import json
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ext._library import covers
+from torch_ext.ops import depthwise_autograd as kernels
 from torch_ext.ops import dispatch
-from torch_ext.ops.activation import CLAMPS, activation_backward, activation_code, stock_activation
-from torch_ext.ops.arguments import integers
-from torch_ext.ops.layout import empty_in_format_of, empty_with_strides_of
+from torch_ext.ops.activation import activation_code
+from torch_ext.ops.arguments import Size, integers
+from torch_ext.ops.depthwise_autograd import Window
 
-_OP = "depthwise_conv2d"
+_NAMES = {1: "depthwise_conv1d", 2: "depthwise_conv2d"}
+_PADDINGS = {1: ("same", "valid", "causal"), 2: ("same", "valid")}
 
-Pair = int | Sequence[int]
-# Stride (h, w), padding (top, bottom, left, right) and dilation (h, w).
-Window = tuple[int, ...]
+
+def depthwise_conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    dilation: Size = 1,
+    *,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`activation(F.conv1d(input, weight, bias, stride, padding, dilation, groups=C))`.
+
+    As `depthwise_conv2d`, for an input of (N, C, L) or (C, L) and a weight of
+    (C * multiplier, 1, K). `padding` may also be "causal": all of it goes before the sequence.
+    """
+    call = _call_op if dispatch.is_traced(input, weight) else _convolve
+    return call(1, input, weight, bias, stride, padding, dilation, activation, negative_slope, out)
 
 
 def depthwise_conv2d(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Pair = 1,
-    padding: Pair | str = 0,
-    dilation: Pair = 1,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    dilation: Size = 1,
     *,
     activation: str | None = None,
     negative_slope: float = 0.01,
@@ -47,21 +65,8 @@ def depthwise_conv2d(
         negative_slope: for "leaky_relu".
         out: receives the result, whatever its strides. Such a call is not differentiable.
     """
-    if not dispatch.is_traced(input, weight):
-        return _convolve(
-            input, weight, bias, stride, padding, dilation, activation, negative_slope, out
-        )
-    padding = padding if isinstance(padding, str) else _pair("padding", padding)
-    arguments = input, weight, bias, _pair("stride", stride), padding, _pair("dilation", dilation)
-    if out is not None:
-        torch.ops.torch_ext._depthwise_conv2d_into(
-            out, *arguments, activation=activation, negative_slope=negative_slope
-        )
-        return out
-    result: Tensor = torch.ops.torch_ext.depthwise_conv2d(
-        *arguments, activation=activation, negative_slope=negative_slope
-    )
-    return result
+    call = _call_op if dispatch.is_traced(input, weight) else _convolve
+    return call(2, input, weight, bias, stride, padding, dilation, activation, negative_slope, out)
 
 
 def try_shortcut(layer: Any, input: Tensor) -> Tensor | None:
@@ -88,232 +93,155 @@ def try_shortcut(layer: Any, input: Tensor) -> Tensor | None:
         or not covers(input)
     ):
         return None
-    code = 0 if layer.activation is None else activation_code(_OP, layer.activation)
-    apply = _apply if torch.is_grad_enabled() else _forward
+    code = 0 if layer.activation is None else activation_code(_NAMES[2], layer.activation)
+    apply = kernels.apply if torch.is_grad_enabled() else kernels.forward
     return apply(input, weight, bias, window, code, layer.negative_slope)
 
 
 def plan(
     input: Tensor,
     weight: Tensor,
-    stride: Pair = 1,
-    padding: Pair | str = 0,
-    dilation: Pair = 1,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    dilation: Size = 1,
     *,
     backward: bool = False,
     limits: Sequence[int] = (),
 ) -> dict[str, Any]:
     """The kernel, tile and workspace of a call, on the input's device or on a GPU with `limits`:
     its multiprocessors, shared bytes a block and compute capability."""
-    window = _window(weight, stride, padding, dilation)
+    window = _window(input.dim() - 2, weight, stride, padding, dilation)
     described = torch.ops.torch_ext._depthwise_plan(input, weight, window, backward, limits)
     return dict(json.loads(described))
 
 
-def _pair(name: str, value: Any) -> tuple[int, ...]:
-    return integers(_OP, name, value, 2)
+def cast_arguments(
+    op: str, input: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Applies autocast, under which the kernels round fp32 parameters as they load them."""
+    dtype, lower = input.dtype, dispatch.autocast_dtype(input)
+    if lower is not None and dtype is not lower and dtype in dispatch.AUTOCAST_SOURCES:
+        input, dtype = input.to(lower), lower
 
-
-def _window(weight: Tensor, stride: Pair, padding: Pair | str, dilation: Pair) -> Window:
-    stride, dilation = _pair("stride", stride), _pair("dilation", dilation)
-    if not isinstance(padding, str):
-        height, width = _pair("padding", padding)
-        return (*stride, height, height, width, width, *dilation)
-    if padding not in ("same", "valid"):
-        raise ValueError(
-            f"torch_ext.{_OP}: expected padding to be numbers, 'same' or 'valid', got {padding!r}"
+    def cast(name: str, value: Tensor) -> Tensor:
+        if dtype is lower and value.dtype in dispatch.AUTOCAST_SOURCES:
+            return value if value.dtype is torch.float32 else value.to(dtype)
+        expected, got = (str(t.dtype).removeprefix("torch.") for t in (input, value))
+        raise RuntimeError(
+            f"torch_ext.{op}: expected {name} to be {expected} like input, got {got}"
         )
-    if padding == "valid" or weight.dim() != 4:
-        return (*stride, 0, 0, 0, 0, *dilation)
-    if stride != (1, 1):
-        raise RuntimeError(f"torch_ext.{_OP}: expected stride 1 with padding='same', got {stride}")
-    height, width = (d * (int(k) - 1) for d, k in zip(dilation, weight.shape[2:], strict=True))
-    return (*stride, height // 2, height - height // 2, width // 2, width - width // 2, *dilation)
+
+    return (
+        input,
+        weight if weight.dtype is dtype else cast("weight", weight),
+        bias if bias is None or bias.dtype is dtype else cast("bias", bias),
+    )
 
 
-def _cast_parameter(name: str, value: Tensor, input: Tensor, autocasts: bool) -> Tensor:
-    """For a parameter whose dtype is not the input's."""
-    if autocasts and value.dtype is torch.float32:
-        return value  # the kernels round it as they load it
-    if autocasts and value.dtype in (torch.float16, torch.bfloat16):
-        return value.to(input.dtype)
-    expected, got = (str(t.dtype).removeprefix("torch.") for t in (input, value))
-    raise RuntimeError(f"torch_ext.{_OP}: expected {name} to be {expected} like input, got {got}")
+def _window(axes: int, weight: Tensor, stride: Size, padding: Size | str, dilation: Size) -> Window:
+    op = _NAMES[axes]
+    stride, dilation = (
+        integers(op, "stride", stride, axes),
+        integers(op, "dilation", dilation, axes),
+    )
+    if not isinstance(padding, str):
+        pads = integers(op, "padding", padding, axes)
+        return (*stride, *(pads[0], pads[0], pads[-1], pads[-1])[: 2 * axes], *dilation)
+    if padding not in _PADDINGS[axes]:
+        *others, last = map(repr, _PADDINGS[axes])
+        raise ValueError(
+            f"torch_ext.{op}: expected padding to be numbers, {', '.join(others)} or {last}, "
+            f"got {padding!r}"
+        )
+    if padding == "valid" or weight.dim() != 2 + axes:
+        return (*stride, *(0, 0) * axes, *dilation)
+    if padding == "same" and stride != (1,) * axes:
+        raise RuntimeError(f"torch_ext.{op}: expected stride 1 with padding='same', got {stride}")
+    sides: list[int] = []
+    for step, size in zip(dilation, weight.shape[2:], strict=True):
+        total = step * (int(size) - 1)
+        sides += (total, 0) if padding == "causal" else (total // 2, total - total // 2)
+    return (*stride, *sides, *dilation)
 
 
 def _convolve(
+    axes: int,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Pair = 1,
-    padding: Pair | str = 0,
-    dilation: Pair = 1,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    dilation: Size = 1,
     activation: str | None = None,
     negative_slope: float = 0.01,
     out: Tensor | None = None,
 ) -> Tensor:
+    op = _NAMES[axes]
     if not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
-        dispatch.expect_tensors(_OP, input=input, weight=weight)
-    if input.dim() == 3:
-        options = stride, padding, dilation, activation, negative_slope
-        batch = _convolve(input[None], weight, bias, *options, None if out is None else out[None])
+        dispatch.expect_tensors(op, input=input, weight=weight)
+    if input.dim() == 1 + axes:
+        options = weight, bias, stride, padding, dilation, activation, negative_slope
+        batch = _convolve(axes, input[None], *options, None if out is None else out[None])
         return batch.squeeze(0) if out is None else out
 
-    window = _window(weight, stride, padding, dilation)
-    code = activation_code(_OP, activation)
+    settings = _window(axes, weight, stride, padding, dilation), activation_code(op, activation)
     if out is not None:
-        dispatch.expect_no_gradient_with_out(_OP, input, weight, bias, out)
+        dispatch.expect_no_gradient_with_out(op, input, weight, bias, out)
     if not covers(input):
-        stock = _stock(input, weight, bias, window, code, negative_slope)
-        return stock if out is None else dispatch.copy_to_out(_OP, stock, out)
+        stock = kernels.stock(input, weight, bias, *settings, negative_slope)
+        return stock if out is None else dispatch.copy_to_out(op, stock, out)
 
-    dtype, lower = input.dtype, dispatch.autocast_dtype(input)
-    if lower is not None and dtype is not lower and dtype in dispatch.AUTOCAST_SOURCES:
-        input, dtype = input.to(lower), lower
-    if weight.dtype is not dtype:
-        weight = _cast_parameter("weight", weight, input, dtype is lower)
-    if bias is not None and bias.dtype is not dtype:
-        bias = _cast_parameter("bias", bias, input, dtype is lower)
-
-    arguments = input, weight, bias, window, code, negative_slope
+    arguments = *cast_arguments(op, input, weight, bias), *settings, negative_slope
     if out is not None:
-        _forward_out(*arguments, out)
+        kernels.forward_out(*arguments, out)
         torch.autograd.graph.increment_version(out)
         return out
-    apply = _apply if dispatch.needs_gradient(input, weight, bias) else _forward
-    result: Tensor = (_TransformableDepthwise.apply if dispatch.in_func_transform() else apply)(
-        *arguments
-    )
+    apply = kernels.apply if dispatch.needs_gradient(input, weight, bias) else kernels.forward
+    result: Tensor = (
+        kernels.TransformableDepthwise.apply if dispatch.in_func_transform() else apply
+    )(*arguments)
     return result
 
 
-def _stock(
-    input: Tensor, weight: Tensor, bias: Tensor | None, window: Window, code: int, slope: float
-) -> Tensor:
-    top, bottom, left, right = window[2:6]
-    if (top, left) != (bottom, right):
-        input = F.pad(input, (0, right - left, 0, bottom - top))
-    output = F.conv2d(input, weight, bias, window[:2], (top, left), window[6:], input.size(1))
-    return stock_activation(output, code, slope)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.options = inputs[3:]
-    ctx.save_for_backward(*inputs[:3], output if inputs[4] in CLAMPS else None)
-
-
-class _Depthwise(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        output = _forward(*inputs)
-        _save(ctx, inputs, output)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> Any:
-        (gradient,) = grad_outputs
-        input, weight, bias, output = ctx.saved_tensors
-        window, code, slope = ctx.options
-        needed = ctx.needs_input_grad
-        if torch.is_grad_enabled():
-            return _differentiable_backward(ctx, gradient, input, weight, bias)
-        if code:
-            # Convolving again costs two passes over memory, and saves keeping a second tensor.
-            values = _forward(input, weight, bias, window, 0, slope) if output is None else output
-            gradient = activation_backward(gradient, values, code, slope)
-        wanted_bias = bias if needed[2] else None
-        gradients = _backward(gradient, input, weight, wanted_bias, window, needed[0], needed[1])
-        return (*gradients, None, None, None)
-
-
-class _TransformableDepthwise(_Depthwise):
-    """The form that torch.func needs. It is not the only one because it is slower to apply."""
-
-    generate_vmap_rule = True
-    setup_context = staticmethod(_save)
-
-    @staticmethod
-    def forward(*inputs: Any) -> Any:
-        return _forward(*inputs)
-
-
-def _differentiable_backward(
-    ctx: Any, gradient: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    """Backward through stock operators, for higher derivatives."""
-    # Views cut the graph: an input computed from the weight must not add to its gradient here.
-    views: list[Any] = [
-        t if t is None else t.view_as(t).to(input.dtype) for t in (input, weight, bias)
-    ]
-    with torch.autocast(input.device.type, enabled=False):
-        output = _stock(*views, *ctx.options)
-    wanted = list(itertools.compress(views, ctx.needs_input_grad))
-    found = iter(torch.autograd.grad(output, wanted, gradient, create_graph=True))
-    return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
-
-
-def _fake_forward(input: Tensor, weight: Tensor, bias: Any, window: Window, *_: Any) -> Tensor:
-    torch._check(
-        input.dim() == 4 and weight.dim() == 4,
-        lambda: (
-            f"torch_ext.{_OP}: expected input of shape [N, C, H, W] or [C, H, W] and a 4D "
-            f"weight, got {list(input.shape)} and {list(weight.shape)}"
-        ),
+def _call_op(axes: int, input: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -> Tensor:
+    """Takes the arguments of `_convolve`, and shows the public op to whatever records the call."""
+    op = _NAMES[axes]
+    stride, padding, dilation, activation, negative_slope, out = others
+    window = (
+        integers(op, "stride", stride, axes),
+        padding if isinstance(padding, str) else integers(op, "padding", padding, axes),
+        integers(op, "dilation", dilation, axes),
     )
-    sizes = [input.size(0), weight.size(0)]
-    for d in range(2):
-        padded = input.size(2 + d) + window[2 + 2 * d] + window[3 + 2 * d]
-        spare = padded - window[6 + d] * (weight.size(2 + d) - 1) - 1
-        torch._check(
-            window[d] > 0 and spare >= 0,
-            lambda: (
-                f"torch_ext.{_OP}: expected a positive stride and a filter that fits the "
-                f"padded input, got input {list(input.shape)} and weight {list(weight.shape)}"
-            ),
-        )
-        sizes.append(spare // window[d] + 1)
-    return empty_in_format_of(input, sizes)
+    keywords = {"activation": activation, "negative_slope": negative_slope}
+    result: Tensor = out
+    if out is None:
+        result = getattr(torch.ops.torch_ext, op)(input, weight, bias, *window, **keywords)
+    else:
+        getattr(torch.ops.torch_ext, f"_{op}_into")(out, input, weight, bias, *window, **keywords)
+    return result
 
 
-def _fake_backward(
-    grad_output: Tensor,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    window: Window,
-    needs_input: bool,
-    needs_weight: bool,
-) -> tuple[Tensor | None, ...]:
-    return (
-        empty_in_format_of(input, input.shape) if needs_input else None,
-        empty_with_strides_of(weight) if needs_weight else None,
-        None if bias is None else empty_with_strides_of(bias),
-    )
-
-
-_apply = dispatch.direct_apply(_Depthwise)
-_forward = dispatch.kernel_op(_OP, "_depthwise_forward", _fake_forward)
-_forward_out = dispatch.kernel_op(_OP, "_depthwise_forward_out", lambda *_: None)
-_backward = dispatch.kernel_op(_OP, "_depthwise_backward", _fake_backward)
-backward_out = dispatch.kernel_op(_OP, "_depthwise_backward_out", lambda *_: None)
-
-
-def _convolve_into(out: Tensor, /, *arguments: Any, **keywords: Any) -> None:
+def _convolve_into(axes: int, out: Tensor, /, *arguments: Any, **keywords: Any) -> None:
     keywords["out"] = out
-    _convolve(*arguments, **keywords)
+    _convolve(axes, *arguments, **keywords)
 
 
-def _define_ops() -> None:
-    for overload, padding in (("", "int[2] padding=0"), (".padding", 'str padding="valid"')):
+def _define_ops(axes: int, op: str) -> None:
+    size = f"int[{axes}]"
+    for overload, padding in (("", f"{size} padding=0"), (".padding", 'str padding="valid"')):
         arguments = (
-            f"Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, {padding}, "
-            "int[2] dilation=1, *, str? activation=None, float negative_slope=0.01"
+            f"Tensor input, Tensor weight, Tensor? bias=None, {size} stride=1, {padding}, "
+            f"{size} dilation=1, *, str? activation=None, float negative_slope=0.01"
         )
-        dispatch.define_composite_op(f"{_OP}{overload}({arguments}) -> Tensor", _convolve)
+        dispatch.define_composite_op(
+            f"{op}{overload}({arguments}) -> Tensor", functools.partial(_convolve, axes)
+        )
         # Not an `out=` overload, for which older compilers insist on a contiguous tensor.
         dispatch.define_composite_op(
-            f"_{_OP}_into{overload}(Tensor(a!) result, {arguments}) -> ()", _convolve_into
+            f"_{op}_into{overload}(Tensor(a!) result, {arguments}) -> ()",
+            functools.partial(_convolve_into, axes),
         )
 
 
-_define_ops()
+for _axes, _op in _NAMES.items():
+    _define_ops(_axes, _op)
