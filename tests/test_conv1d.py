@@ -20,7 +20,7 @@ from torch_ext.nn import DepthwiseConv1d
 def convolutions(draw):
     shape = (
         draw(st.integers(1, 3)),
-        draw(st.integers(1, 6)),
+        draw(st.sampled_from([1, 3, 8])),
         draw(st.integers(1, 40) | st.integers(150, 1300)),
     )
     k, stride, dilation = (
@@ -50,14 +50,14 @@ def test_any_convolution(case, dtype, layout, device):
 @pytest.mark.parametrize("k, activation", [(4, "silu"), (31, None)])
 @pytest.mark.parametrize("position", [0, 400, 998])
 def test_an_infinity_reaches_only_the_windows_that_hold_it(position, k, activation, layout, device):
-    case = conv1d((2, 3, 999), k, padding="causal", activation=activation)
+    case = conv1d((2, 8, 999), k, padding="causal", activation=activation)
     arguments = case.arguments(device, torch.bfloat16, DENSE[layout])
     gradient = DENSE[layout](torch.ones_like(arguments["input"]))
     with torch.no_grad():
         arguments["input"][1, 1, position] = gradient[0, 1, position] = torch.inf
     output = case.ours(**arguments, **case.keywords())
     (grad_input,) = torch.autograd.grad(output, arguments["input"], gradient)
-    after, before = (torch.zeros(2, 3, 999, dtype=torch.bool, device=device) for _ in range(2))
+    after, before = (torch.zeros(2, 8, 999, dtype=torch.bool, device=device) for _ in range(2))
     after[1, 1, position : position + k] = before[0, 1, max(position - k + 1, 0) : position + 1] = (
         True
     )
@@ -143,7 +143,9 @@ def test_error_messages():
         lambda: depthwise_conv1d(x, w, out=out),
         lambda: DepthwiseConv1d(8, 3)(x),
     ]
-    assert_expected_inline("\n".join(map(message_of, calls)), """\
+    assert_expected_inline(
+        "\n".join(map(message_of, calls)),
+        """\
 RuntimeError: torch_ext.depthwise_conv1d: expected input of shape [N, C, L] or [C, L], got [1, 2, 4, 5]
 RuntimeError: torch_ext.depthwise_conv1d: expected weight of shape [a multiple of the input's 4 channels, 1, K], got [4, 3]
 RuntimeError: torch_ext.depthwise_conv1d: expected weight to be float32 like input, got float16
@@ -154,5 +156,6 @@ RuntimeError: torch_ext.depthwise_conv1d: expected stride 1 with padding='same',
 ValueError: torch_ext.depthwise_conv1d: expected padding to be numbers, 'same', 'valid' or 'causal', got 'left'
 RuntimeError: torch_ext.depthwise_conv1d: expected a padded input length of at least 7, which the dilated filter spans, got 5
 RuntimeError: torch_ext.depthwise_conv1d: expected out of shape [2, 4, 3], got [2, 4, 4]
-RuntimeError: torch_ext.nn.DepthwiseConv1d: expected input with 8 channels, got shape [2, 4, 5]""")
+RuntimeError: torch_ext.nn.DepthwiseConv1d: expected input with 8 channels, got shape [2, 4, 5]""",
+    )
     assert not out.any()

@@ -66,7 +66,10 @@ def test_layer(device):
     x = torch.randn(2, 8, 5, 6, device=device)
     both = stock.double()(x.double().relu())
     assert_close(layer(x), both[:, 0::2] * torch.nn.functional.gelu(both[:, 1::2]))
-    assert_expected_inline(repr(layer), """DepthwiseConv2dGLU(8, 8, kernel_size=(3, 3), stride=(1, 1), padding=(1, 1), groups=8, input_activation='relu', gate='gelu', interleaved=True)""")
+    assert_expected_inline(
+        repr(layer),
+        """DepthwiseConv2dGLU(8, 8, kernel_size=(3, 3), stride=(1, 1), padding=(1, 1), groups=8, input_activation='relu', gate='gelu', interleaved=True)""",
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,7 +122,9 @@ def test_error_messages():
         lambda: DepthwiseConv2dGLU(7),
         lambda: DepthwiseConv2dGLU(8, 5),
     ]
-    assert_expected_inline("\n".join(map(message_of, calls)), """\
+    assert_expected_inline(
+        "\n".join(map(message_of, calls)),
+        """\
 RuntimeError: torch_ext.depthwise_conv2d_glu: expected input of shape [N, C, H, W] or [C, H, W], with an even C and each under 2^29, got [2, 3, 5, 5]
 RuntimeError: torch_ext.depthwise_conv2d_glu: expected input of shape [N, C, H, W] or [C, H, W], with an even C and each under 2^29, got [5, 5]
 RuntimeError: torch_ext.depthwise_conv2d_glu: expected weight of shape [4, 1, 3, 3], got [4, 1, 5, 5]
@@ -131,4 +136,5 @@ TypeError: torch_ext.depthwise_conv2d_glu: expected padding to be one or two int
 RuntimeError: torch_ext.depthwise_conv2d_glu: expected input that is 3x3 or larger once padded by [0, 0], got [2, 4, 5, 2]
 ValueError: torch_ext.depthwise_conv2d_glu: expected gate to be one of (None, 'relu', 'relu6', 'leaky_relu', 'silu', 'hardswish', 'gelu'), got 'sigmoid'
 ValueError: torch_ext.nn.DepthwiseConv2dGLU: expected an even number of channels, got 7
-ValueError: torch_ext.nn.DepthwiseConv2dGLU: expected kernel_size 3, got 5""")
+ValueError: torch_ext.nn.DepthwiseConv2dGLU: expected kernel_size 3, got 5""",
+    )

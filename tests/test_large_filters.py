@@ -74,6 +74,7 @@ def test_plans():
         ((64, 96, 56, 56), (1, 11), 1),
         ((32, 256, 33, 33), (3, 3), 6),
         ((8, 4096, 2048), (4,), 1),
+        ((64, 512, 1000), (31,), 1),
     ]:
         for dtype in (torch.bfloat16, torch.float32):
             kernels = []
@@ -85,16 +86,21 @@ def test_plans():
                     assert chosen["shared_bytes"] <= limits[1] and chosen["workspace_bytes"] < 16e6
                 kernels.append(chosen["kernel"])
             lines.append(f"{k} dilation {dilation} {dtype}: {', '.join(kernels)}")
-    assert_expected_inline("\n".join(lines), """\
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
 (13, 13) dilation 1 torch.bfloat16: bands, bands
 (13, 13) dilation 1 torch.float32: lattice, lattice
 (31, 31) dilation 1 torch.bfloat16: bands, bands
 (31, 31) dilation 1 torch.float32: lattice, lattice
 (51, 5) dilation 1 torch.bfloat16: bands, bands
 (51, 5) dilation 1 torch.float32: lattice, lattice
-(1, 11) dilation 1 torch.bfloat16: lattice, lattice
+(1, 11) dilation 1 torch.bfloat16: bands, lattice
 (1, 11) dilation 1 torch.float32: lattice, lattice
 (3, 3) dilation 6 torch.bfloat16: lattice, lattice
 (3, 3) dilation 6 torch.float32: lattice, lattice
-(4,) dilation 1 torch.bfloat16: lines, lattice
-(4,) dilation 1 torch.float32: lines, lattice""")
+(4,) dilation 1 torch.bfloat16: lines_fma, lattice
+(4,) dilation 1 torch.float32: lines_fma, lattice
+(31,) dilation 1 torch.bfloat16: lines_mma, lattice
+(31,) dilation 1 torch.float32: lines_fma, lattice""",
+    )

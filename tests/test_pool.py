@@ -308,7 +308,7 @@ def test_plans():
 (64, 512, 4096) 2 channels_last: channels; backward channels
 (32, 862, 744) 25 contiguous: scan; backward scan
 (32, 862, 744) 25 channels_last: channels in runs; backward channels in runs
-(32, 64, 16000) 160 contiguous: reduce; backward planes
+(32, 64, 16000) 160 contiguous: reduce; backward repeat
 (32, 64, 16000) 160 channels_last: channels in runs; backward channels
 (32, 64, 16000) 1000 contiguous: scan; backward scan
 (32, 64, 16000) 1000 channels_last: channels in runs, channels by totals; backward channels in runs, channels by totals
@@ -317,7 +317,7 @@ def test_plans():
 (16, 8, 352, 352) 31 contiguous: scan, channels in runs; backward scan, channels in runs
 (16, 8, 352, 352) 31 channels_last: channels in runs, channels in runs; backward channels in runs, channels in runs
 (256, 96, 56, 56) 0 contiguous: reduce; backward spread
-(256, 96, 56, 56) 0 channels_last: channels in runs, channels in runs; backward channels
+(256, 96, 56, 56) 0 channels_last: gather_pixels; backward channels
 (1, 8, 1024, 1024) 0 contiguous: reduce, reduce; backward spread
-(1, 8, 1024, 1024) 0 channels_last: channels in runs, channels by totals, channels in runs, channels in runs; backward channels""",
+(1, 8, 1024, 1024) 0 channels_last: channels in runs, channels by totals, gather_pixels; backward channels""",
     )

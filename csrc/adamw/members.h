@@ -8,6 +8,13 @@
 #include "adamw/problem.h"
 #include "common/tensor.h"
 
+// From CPython's stable ABI. They are null in a process without Python.
+extern "C" {
+__attribute__((weak, visibility("default"))) int Py_IsInitialized();
+__attribute__((weak, visibility("default"))) int PyGILState_Ensure();
+__attribute__((weak, visibility("default"))) void PyGILState_Release(int);
+}
+
 namespace torch_ext::adamw {
 
 using torch::headeronly::ScalarType;
@@ -32,7 +39,14 @@ class TensorList {
     torch_delete_list(list);
   }
   TensorList(const TensorList&) = delete;
-  ~TensorList() { std::ranges::for_each(handles, aoti_torch_delete_tensor_object); }
+
+  // Letting go of a tensor that Python holds takes the GIL. It is cheaper to take it once for all.
+  ~TensorList() {
+    const bool locks = !handles.empty() && Py_IsInitialized && Py_IsInitialized();
+    const int state = locks ? PyGILState_Ensure() : 0;
+    std::ranges::for_each(handles, aoti_torch_delete_tensor_object);
+    if (locks) PyGILState_Release(state);
+  }
 
   std::vector<AtenTensorHandle> handles;
 };

@@ -156,6 +156,11 @@ DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 DEVICE float normal_cdf(float x) { return 0.5f + 0.5f * erff(x * 0.70710678f); }
 DEVICE double normal_cdf(double x) { return 0.5 + 0.5 * erf(x * 0.7071067811865476); }
 
+// For 0 <= dividend < 2^20, in a fifth of the instructions of an integer division.
+DEVICE int small_quotient(int dividend, int divisor) {
+  return (dividend + 0.5f) * reciprocal(float(divisor));
+}
+
 // Keeps a value in a register. Left alone, the compiler derives whatever follows from the thread
 // index again in every turn of a loop; it cannot see through a shuffle. For whole warps only.
 template <typename Value>

@@ -43,6 +43,21 @@ DEVICE void store_chunk(void* global, const Pack<T, kCount>& pack) {
                : "memory");
 }
 
+// `count` steps of `bytes` from a global address, in one instruction. Left alone, the compiler
+// folds the step into 64-bit element offsets, which takes six.
+template <typename T>
+DEVICE T* stepped(T* global, uint32_t bytes, uint32_t count) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(global) : "r"(bytes), "r"(count));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
+// Within 2^-11 of its result.
+DEVICE float rough_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Starts a copy of the first `bytes` of a 16-byte chunk; the rest becomes zero.
 DEVICE void copy_async_prefix(void* shared, const void* global, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),

@@ -13,20 +13,18 @@
 namespace torch_ext::depthwise {
 namespace {
 
-// The part of a rectangle in a block's planes that a tensor has.
+// What a block has staged: planes of some images and channels, and where their first element lies.
+struct Stack {
+  int image, images, channel, channels, top, left;
+};
+
+// The part of a rectangle in each plane of a stack that a tensor has.
 template <typename T>
 class Patch {
  public:
-  // `top` and `left` are the tensor's coordinates of the planes' first element.
-  struct Place {
-    int image, channel, top, left;
-  };
-
-  DEVICE Patch(const View& view, const Place& at, int channels, int rows, int columns, int height,
-               int width)
+  DEVICE Patch(const View& view, const Stack& at, int rows, int columns, int height, int width)
       : view_(view),
         at_(at),
-        channels_(channels),
         first_row_(max(-at.top, 0)),
         first_column_(max(-at.left, 0)),
         rows_(min(rows, height - at.top) - first_row_),
@@ -34,67 +32,90 @@ class Patch {
 
   DEVICE void load(T* planes, int plane, int pitch) const {
     constexpr int kTogether = 16;
-    for_each_line(plane, pitch,
-                  [&](const T* from, int64_t step, int offset, int skip, int count, auto) {
+    for_each_line(plane, pitch, [&](const Line& line) {
 #pragma unroll 1
-                    for (T* to = planes + offset; count > 0; count -= kTogether) {
-                      T values[kTogether];
-                      UNROLL for (int i = 0; i < kTogether; ++i, from += step) {
-                        if (i < count) values[i] = *from;
-                      }
-                      UNROLL for (int i = 0; i < kTogether; ++i, to += skip) {
-                        if (i < count) *to = values[i];
-                      }
-                    }
-                  });
+      for (int first = 0; first < line.count; first += kTogether) {
+        const T* const from = stepped(line.start, line.step, first);
+        T values[kTogether];
+        UNROLL for (int i = 0; i < kTogether; ++i) {
+          if (i < line.count - first) values[i] = *stepped(from, line.step, i);
+        }
+        T* to = planes + line.offset + first * line.skip;
+        UNROLL for (int i = 0; i < kTogether; ++i, to += line.skip) {
+          if (i < line.count - first) *to = values[i];
+        }
+      }
+    });
   }
 
-  // Zero times infinity is NaN, so a band can spoil results whose windows are finite. With `mends`,
-  // any NaN is computed again by the direct formula.
-  DEVICE void store(const Problem& p, const T* planes, int plane, int pitch, bool mends) const {
-    for_each_line(plane, pitch,
-                  [&](T* to, int64_t step, int offset, int skip, int count, auto locate) {
-#pragma unroll 8
-                    for (int i = 0; i < count; ++i) to[i * step] = planes[offset + i * skip];
+  DEVICE void store(const T* planes, int plane, int pitch) const {
+    for_each_line(plane, pitch, [&](const Line& line) {
+#pragma unroll 4
+      for (int i = 0; i < line.count; ++i) {
+        *stepped(line.start, line.step, i) = planes[line.offset + i * line.skip];
+      }
+    });
+  }
+
+  // Zero times infinity is NaN, so a band can spoil results whose windows are finite. This computes
+  // any stored NaN again by the direct formula.
+  DEVICE void mend(const Problem& p) const {
+    __syncthreads();
 #pragma unroll 1
-                    for (int i = 0; mends && i < count; ++i) {
-                      const auto [image, channel, row, column] = locate(i);
-                      p.backward ? mend_target<T, true>(p, image, channel, row, column)
-                                 : mend_target<T, false>(p, image, channel, row, column);
-                    }
-                  });
+    for (int i = threadIdx.x; i < at_.images * at_.channels * rows_ * columns_; i += blockDim.x) {
+      const int line = small_quotient(i, columns_), plane = small_quotient(line, rows_);
+      const int image = small_quotient(plane, at_.channels);
+      (p.backward ? mend_target<T, true>
+                  : mend_target<T, false>)(p, at_.image + image,
+                                           at_.channel + plane - image * at_.channels,
+                                           at_.top + line - plane * rows_,
+                                           at_.left + i - line * columns_);
+    }
   }
 
  private:
+  struct Line {
+    T* start;
+    uint32_t step;     // in the tensor, in bytes
+    int offset, skip;  // in the planes
+    int count;
+  };
+
   // Neighbouring threads take elements that are neighbours in memory, and each goes along a line
-  // across that direction.
+  // across that direction. Lines are cut into pieces where there are threads to spare.
   template <typename Body>
   DEVICE void for_each_line(int plane, int pitch, Body body) const {
     if (rows_ <= 0 || columns_ <= 0) return;
-    const bool goes_down = view_.w <= view_.h;
+    const bool goes_down = view_.w <= view_.h, along_channels = view_.c == 1;
     const int beside = goes_down ? columns_ : rows_, length = goes_down ? rows_ : columns_;
-    const unsigned lines = beside * channels_, pieces = max(blockDim.x / lines, 1u);
-    const int each = ceil_div(length, pieces);
+    const int lines = beside * at_.channels * at_.images,
+              pieces = max(small_quotient(blockDim.x, lines), 1);
+    const int each = small_quotient(length + pieces - 1, pieces);
 #pragma unroll 1
-    for (unsigned index = threadIdx.x; index < lines * pieces; index += blockDim.x) {
-      const unsigned line = index % lines, inner = view_.c == 1 ? channels_ : beside;
-      const int channel = view_.c == 1 ? line % inner : line / inner;
-      const int position = view_.c == 1 ? line / inner : line % inner, first = index / lines * each;
+    for (int index = threadIdx.x; index < lines * pieces; index += blockDim.x) {
+      int rest = index;
+      const auto take = [&](int size) {
+        const int before = rest;
+        rest = small_quotient(rest, size);
+        return before - rest * size;
+      };
+      const int inner = take(along_channels ? at_.channels : beside);
+      const int outer = take(along_channels ? beside : at_.channels);
+      const int image = take(at_.images), first = rest * each;
+      const int channel = along_channels ? inner : outer, position = along_channels ? outer : inner;
       const int row = first_row_ + (goes_down ? first : position);
       const int column = first_column_ + (goes_down ? position : first);
-      const auto locate = [&](int i) {
-        return Place{at_.image, at_.channel + channel, at_.top + row + goes_down * i,
-                     at_.left + column + !goes_down * i};
-      };
-      body(view_.at<T>(at_.image, at_.channel + channel, at_.top + row, at_.left + column),
-           goes_down ? view_.h : view_.w, channel * plane + row * pitch + column,
-           goes_down ? pitch : 1, min(each, length - first), locate);
+      body(Line{
+          view_.at<T>(at_.image + image, at_.channel + channel, at_.top + row, at_.left + column),
+          uint32_t((goes_down ? view_.h : view_.w) * sizeof(T)),
+          (image * at_.channels + channel) * plane + row * pitch + column, goes_down ? pitch : 1,
+          min(each, length - first)});
     }
   }
 
   const View& view_;
-  const Place at_;
-  const int channels_, first_row_, first_column_, rows_, columns_;
+  const Stack at_;
+  const int first_row_, first_column_, rows_, columns_;
 };
 
 // A block's planes: the sources with their halo, and the tile's own positions.
@@ -106,7 +127,7 @@ class Tiles {
 
   DEVICE Tiles(const Problem& p, const BandTiling& tiling)
       : sources(reinterpret_cast<T*>(shared_memory())),
-        own(sources + tiling.channels * tiling.source_plane),
+        own(sources + tiling.planes() * tiling.source_plane),
         first_channel(blockIdx.x % ceil_div(p.channels, tiling.channels) * tiling.channels),
         channels(min(tiling.channels, p.channels - first_channel)),
         slot(blockIdx.x / ceil_div(p.channels, tiling.channels)),
@@ -114,18 +135,19 @@ class Tiles {
         p_(p),
         tiling_(tiling) {}
 
-  DEVICE T* end() const { return own + tiling_.channels * tiling_.own_plane; }
+  DEVICE T* end() const { return own + tiling_.planes() * tiling_.own_plane; }
 
-  // Starts on each tile's sources, and calls `body(the tile's patch of `owned`, rows, columns)`.
+  // Stages each tile's sources, and calls `body(its patch of `owned`, images, rows, columns)`.
   template <typename Body>
   DEVICE void for_each(const View& source, const View& owned, bool reversed, Body body) const {
     const Slide h(p_.h, reversed), w(p_.w, reversed);
     const Share<int> share(p_.batch * tiling_.tiles.value, tiling_.slots, slot);
 #pragma unroll 1
-    for (int index = share.begin; index < share.end; ++index) {
+    for (int index = share.begin; index < share.end; index += tiling_.images) {
       const int image = tiling_.tiles.quotient(index), tile = index - image * tiling_.tiles.value;
       const int down = tiling_.across.quotient(tile), top = down * tiling_.rows;
       const int left = (tile - down * tiling_.across.value) * tiling_.columns;
+      const int images = min(tiling_.images, share.end - index);
 
       // The padding stays in place from one whole image to the next.
       __syncthreads();
@@ -137,14 +159,14 @@ class Tiles {
         __syncthreads();
       }
       if (source) {
-        Patch<T>(source, {image, first_channel, top - h.lead, left - w.lead}, channels,
+        Patch<T>(source, {image, images, first_channel, channels, top - h.lead, left - w.lead},
                  tiling_.rows + p_.h.reach() - 1, tiling_.columns + p_.w.reach() - 1, h.sources,
                  w.sources)
             .load(sources, tiling_.source_plane, tiling_.source_pitch);
       }
-      body(Patch<T>(owned, {image, first_channel, top, left}, channels, tiling_.rows,
+      body(Patch<T>(owned, {image, images, first_channel, channels, top, left}, tiling_.rows,
                     tiling_.columns, h.targets, w.targets),
-           min(tiling_.rows, h.targets - top), min(tiling_.columns, w.targets - left));
+           images, min(tiling_.rows, h.targets - top), min(tiling_.columns, w.targets - left));
     }
   }
 
@@ -171,8 +193,9 @@ __global__ void __launch_bounds__(256, 3)
   __syncthreads();
 #pragma unroll 4
   for (int i = threadIdx.x; i < tiles.channels * p.taps(); i += blockDim.x) {
-    const int line = i / p.w.filter, s = i % p.w.filter, r = line % p.h.filter;
-    const T weight = narrow<T>(weight_at<T>(p, tiles.first_channel + line / p.h.filter,
+    const int line = small_quotient(i, p.w.filter), s = i - line * p.w.filter;
+    const int channel = small_quotient(line, p.h.filter), r = line - channel * p.h.filter;
+    const T weight = narrow<T>(weight_at<T>(p, tiles.first_channel + channel,
                                             p.backward ? p.h.filter - 1 - r : r,
                                             p.backward ? p.w.filter - 1 - s : s));
     T* const entry = reinterpret_cast<T*>(pairs + line * kEntries + s * p.w.dilation + 7);
@@ -180,17 +203,19 @@ __global__ void __launch_bounds__(256, 3)
   }
 
   tiles.for_each(
-      p.source(), p.target(), p.backward, [&](const Patch<T>& patch, int rows, int columns) {
+      p.source(), p.target(), p.backward,
+      [&](const Patch<T>& patch, int images, int rows, int columns) {
         __syncthreads();
-        const unsigned down = ceil_div(rows, 16), across = ceil_div(columns, 16);
+        const int down = ceil_div(rows, 16), across = ceil_div(columns, 16);
         float probe = 0;
 #pragma unroll 1
-        for (unsigned unit = warp_index(); unit < tiles.channels * down * across;
+        for (int unit = warp_index(); unit < images * tiles.channels * down * across;
              unit += blockDim.x / kWarp) {
-          const int channel = unit / (down * across), top = unit / across % down * 16,
-                    left = unit % across * 16;
+          const int strip = small_quotient(unit, across), plane = small_quotient(strip, down);
+          const int top = (strip - plane * down) * 16, left = (unit - strip * across) * 16;
+          const int channel = plane - small_quotient(plane, tiles.channels) * tiles.channels;
           const float bias = p.backward ? 0 : bias_at<T>(p, tiles.first_channel + channel);
-          const T* row = tiles.sources + channel * tiling.source_plane + top * tiling.source_pitch +
+          const T* row = tiles.sources + plane * tiling.source_plane + top * tiling.source_pitch +
                          left + lane_offset(tiling.source_pitch);
           const uint32_t* filter = pairs + channel * p.h.filter * kEntries + 7 + 2 * t - g;
           float sums[2][4] = {};
@@ -207,7 +232,7 @@ __global__ void __launch_bounds__(256, 3)
             }
           }
           T* const results =
-              tiles.own + channel * tiling.own_plane + (top + g) * tiles.own_pitch + left + 2 * t;
+              tiles.own + plane * tiling.own_plane + (top + g) * tiles.own_pitch + left + 2 * t;
           float values[8];
           UNROLL for (int i = 0; i < 8; ++i) values[i] = sums[i / 4][i % 4] + bias;
           probe = fmaf(values[0] + values[2] + values[4] + values[6], 0, probe);
@@ -217,8 +242,9 @@ __global__ void __launch_bounds__(256, 3)
                 .store(results + i % 2 * 8 * tiles.own_pitch + i / 2 * 8);
           }
         }
-        patch.store(p, tiles.own, tiling.own_plane, tiles.own_pitch,
-                    __syncthreads_or(isnan(probe)));
+        const bool is_spoilt = __syncthreads_or(isnan(probe));
+        patch.store(tiles.own, tiling.own_plane, tiles.own_pitch);
+        if (is_spoilt) patch.mend(p);
       });
 }
 
@@ -236,21 +262,24 @@ __global__ void __launch_bounds__(kBandMostWarps* kWarp)
   float products[kRows][kHalves][4] = {}, column_sums[4] = {};
   tiles.for_each(
       p.grad_weight ? p.input : View{}, p.grad_output, false,
-      [&](const Patch<T>& patch, int rows, int columns) {
+      [&](const Patch<T>& patch, int images, int rows, int columns) {
         patch.load(tiles.own, tiling.own_plane, tiles.own_pitch);
         __syncthreads();
 #pragma unroll 1
-        for (int top = 0; top < rows && channel < tiles.channels; top += 16) {
+        for (int strip = 0, down = ceil_div(rows, 16);
+             strip < images * down && channel < tiles.channels; ++strip) {
+          const int image = small_quotient(strip, down), top = (strip - image * down) * 16;
+          const int plane = image * tiles.channels + channel;
 #pragma unroll 1
           for (int left = 0; left < columns; left += 16) {
             uint32_t dy[4];
-            load_matrices<true>(dy, tiles.own + channel * tiling.own_plane + top * tiles.own_pitch +
+            load_matrices<true>(dy, tiles.own + plane * tiling.own_plane + top * tiles.own_pitch +
                                         left + lane_offset(tiles.own_pitch));
             if (p.grad_bias && filter_rows.begin == 0) {
               mma<T>(column_sums, {ones, ones, ones, ones}, {dy[0], dy[1]}, column_sums);
               mma<T>(column_sums, {ones, ones, ones, ones}, {dy[2], dy[3]}, column_sums);
             }
-            const T* row = tiles.sources + channel * tiling.source_plane + left +
+            const T* row = tiles.sources + plane * tiling.source_plane + left +
                            lane_offset(tiling.source_pitch) +
                            (top + filter_rows.begin * p.h.dilation) * tiling.source_pitch;
             UNROLL for (int r = 0; r < kRows; ++r, row += p.h.dilation * tiling.source_pitch) {

@@ -44,14 +44,14 @@ class Column {
   DEVICE Column(const View& view, const Problem& p, int image, int channel, const Rows& rows,
                 int column)
       : start_(view.at<T>(image, channel, rows.first, column)),
-        step_(int(view.h) * p.h.dilation),
+        step_(uint32_t(view.h * sizeof(T)) * p.h.dilation),
         present_(rows.present) {}
 
   template <int kCount>
   DEVICE void load(float (&values)[kCount][V]) const {
     Pack<T, V> packs[kCount] = {};
     UNROLL for (int i = 0; i < kCount; ++i) {
-      if (present_ & 1 << i) packs[i] = Pack<T, V>::load(start_ + int64_t(step_) * i);
+      if (present_ & 1 << i) packs[i] = Pack<T, V>::load(stepped(start_, step_, i));
     }
     UNROLL for (int i = 0; i < kCount; ++i) packs[i].to(values[i]);
   }
@@ -59,13 +59,13 @@ class Column {
   template <int kCount>
   DEVICE void store(const float (&values)[kCount]) const {
     UNROLL for (int i = 0; i < kCount / V; ++i) {
-      if (present_ & 1 << i) Pack<T, V>::from(values + i * V).store(start_ + int64_t(step_) * i);
+      if (present_ & 1 << i) Pack<T, V>::from(values + i * V).store(stepped(start_, step_, i));
     }
   }
 
  private:
   T* const start_;
-  const int step_;
+  const uint32_t step_;
   const uint32_t present_;
 };
 
@@ -81,8 +81,8 @@ __global__ void __launch_bounds__(kLatticeThreads)
   float* const filters = reinterpret_cast<float*>(shared_memory());
 #pragma unroll 4
   for (int i = threadIdx.x; i < plan.channels * p.taps(); i += kLatticeThreads) {
-    const int channel = i / p.taps(), tap = i % p.taps(), r = tap / p.w.filter,
-              s = tap % p.w.filter;
+    const int channel = small_quotient(i, p.taps()), tap = i - channel * p.taps(),
+              r = small_quotient(tap, p.w.filter), s = tap - r * p.w.filter;
     const int place = p.backward ? p.taps() - 1 - (s * p.h.filter + r) : s * p.h.filter + r;
     filters[place * plan.channels + channel] =
         weight_at<T>(p, min(first_channel + channel, p.channels - 1), r, s);

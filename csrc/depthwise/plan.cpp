@@ -400,9 +400,9 @@ Plan make_plan(const Problem& p, const DeviceLimits& limits) {
 }
 
 std::string to_json(const Plan& plan) {
-  constexpr const char* kNames[] = {"cpu",        "general",    "mosaic_fma",
-                                    "mosaic_mma", "planes_fma", "planes_mma",
-                                    "lines",      "lattice",    "bands"};
+  constexpr const char* kNames[] = {"cpu",        "general",    "mosaic_fma", "mosaic_mma",
+                                    "planes_fma", "planes_mma", "lines_fma",  "lines_mma",
+                                    "lattice",    "bands"};
   JsonObject json(kNames[int(plan.kernel)]);
   json.add("channels", plan.channels);
   if (plan.kernel == Kernel::cpu) json.add("rows", plan.cpu_rows);

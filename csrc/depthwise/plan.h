@@ -13,7 +13,7 @@ namespace torch_ext::depthwise {
 
 // A mosaic is how channels-last tensors are staged and planes how channels-first ones are; fma
 // computes on CUDA cores and mma on tensor cores. Those four take the common square filters, and
-// the last three any other at stride 1.
+// the others any other at stride 1.
 enum class Kernel : int {
   cpu,
   general,
@@ -21,7 +21,8 @@ enum class Kernel : int {
   mosaic_mma,
   planes_fma,
   planes_mma,
-  lines,
+  lines_fma,
+  lines_mma,
   lattice,
   bands
 };
@@ -72,10 +73,13 @@ struct LatticeTiling {
 // Pitches and planes are in elements.
 struct BandTiling {
   int channels, rows, columns;
+  int images;      // that are staged together, where a tile holds a whole one
   int row_groups;  // warps that share the gradient of one filter
   int source_pitch, source_plane, own_plane;
   int threads, shared_bytes, slots;
   Divisor across, tiles;  // in an image
+
+  HOST_DEVICE int planes() const { return channels * images; }
 };
 
 struct Plan {
@@ -97,7 +101,7 @@ struct Plan {
   Arrangement arrangement{};
 
   // Whether backward takes the gradient of the activation's output, and not of its input.
-  bool recomputes() const { return kernel == Kernel::lines; }
+  bool recomputes() const { return kernel == Kernel::lines_fma; }
 };
 
 Plan make_plan(const Problem& problem, const DeviceLimits& limits);

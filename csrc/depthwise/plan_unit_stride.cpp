@@ -12,13 +12,15 @@ namespace {
 
 constexpr int kShortestLine = 160;
 constexpr int kLineTilesAWarp = 8;
-constexpr int kLatticeWaves = 4;
+constexpr int kFewestMmaLineTaps = 5;
+constexpr int kLatticeWaves = 3;
 constexpr int kFewestBandTaps = 40;
 
 // The cost model of band tiles, in elements staged.
-constexpr double kBandTileCost = 4000;
-constexpr double kBandPixelPiece = 4;  // a pixel of n channels costs as if it had that many more
-constexpr int kBandSharedBytes = 75000;
+constexpr double kBandTurnCost = 10000;  // waiting for memory and for the block
+constexpr double kBandBlockCost = 8;     // multiplying by one block of a band
+constexpr double kBandPixelPiece = 4;    // a pixel of n channels costs as if it had that many more
+constexpr double kBandBusyThreads = 1024;
 
 std::array<View, 4> images_of(const Problem& p) {
   return {p.input, p.output, p.grad_output, p.grad_input};
@@ -43,12 +45,19 @@ Plan plan_lines(const Problem& p, const DeviceLimits& limits) {
   const int bytes = size_of(p.dtype), halo = p.w.filter - 1;
   // In backward the tiles own the inputs, and also the outputs, for the bias gradient.
   const int positions = p.backward ? std::max(p.w.input, p.w.output + halo - p.w.pad) : p.w.output;
-  const int tiles = ceil_div(positions, 32 * line_columns(bytes) - p.backward * halo);
+  const auto keeps_skew = [&](const View& view) { return p.batch == 1 || view.n % 8 == 0; };
+  const bool mma = bytes == 2 && p.w.filter >= kFewestMmaLineTaps && all_images(p, keeps_skew) &&
+                   !(p.backward && p.activation);
+  const int tiles =
+      ceil_div(positions, mma ? kLongestMmaTile : 32 * line_columns(bytes) - p.backward * halo);
   const int64_t all = int64_t(p.batch) * tiles;
   if (all >= INT_MAX) return {};
 
-  Plan plan{.kernel = Kernel::lines, .threads = kLineThreads, .stages = kLineStages, .channels = 1};
-  plan.lines = {Divisor(tiles), ceil_div(positions, tiles)};
+  Plan plan{.kernel = mma ? Kernel::lines_mma : Kernel::lines_fma,
+            .threads = kLineThreads,
+            .stages = kLineStages,
+            .channels = 1};
+  plan.lines = {Divisor(tiles), round_up(ceil_div(positions, tiles), mma ? 8 : 1)};
   plan.shared_bytes = kLineThreads / 32 * line_warp_bytes(bytes, p.backward);
   const int64_t filling = ceil_div(32 * limits.multiprocessors, p.channels);
   plan.slots = plan.partials =
@@ -117,67 +126,87 @@ Plan plan_lattice(const Problem& given, const DeviceLimits& limits) {
   return plan;
 }
 
-// Tries each depth of channels with each size of tile.
-BandTiling plan_band_tiles(const Problem& p, bool correlates, const DeviceLimits& limits) {
-  const bool owns_inputs = p.backward && !correlates;
-  const int height = owns_inputs ? p.h.input : p.h.output,
-            width = owns_inputs ? p.w.input : p.w.output;
-  const int source_height = owns_inputs ? p.h.output : p.h.input,
-            source_width = owns_inputs ? p.w.output : p.w.input;
-  const int blocks = band_blocks(p.w.reach());
-  const int row_groups = ceil_div(p.h.filter, band_filter_rows(blocks));
+// Tries each depth of channels with each size of tile, and whole images several at a time.
+class BandSearch {
+ public:
+  BandSearch(const Problem& p, bool correlates, const DeviceLimits& limits)
+      : p_(p),
+        limits_(limits),
+        correlates_(correlates),
+        h_(p.h, p.backward && !correlates),
+        w_(p.w, p.backward && !correlates),
+        blocks_(band_blocks(p.w.reach())) {}
 
-  BandTiling best{};
-  double lowest = INFINITY;
-  for (int channels = 1; channels <= 16 && channels < 2 * p.channels; channels *= 2) {
-    if (correlates && channels * row_groups > kBandMostWarps) break;
-    for (int rows = 16; rows <= 64 && rows < height + 16; rows += 16) {
-      for (int columns = 16; columns <= 128 && columns < width + 16; columns += 16) {
-        // Pitches of an odd number of 16 bytes keep the rows of a matrix in different banks.
-        const auto plane = [](int rows, int pitch) { return round_up(rows * pitch, 64) + 8; };
-        BandTiling tiling{
-            .channels = channels, .rows = rows, .columns = columns, .row_groups = row_groups};
-        const int64_t source_rows = rows + p.h.reach() - 1;
-        if (source_rows > 1024) return best;
-        tiling.source_pitch = columns + blocks / 2 * 16 + 8;
-        tiling.source_plane = plane(source_rows, tiling.source_pitch);
-        tiling.own_plane = plane(rows, columns + 8);
-        tiling.threads = 32 * (correlates ? channels * row_groups : 8);
-        const int staged = channels * (tiling.source_plane + tiling.own_plane) * 2;
-        tiling.shared_bytes = correlates
-                                  ? std::max(staged, tiling.threads * 4 * 4 * ceil_div(blocks, 2))
-                                  : staged + channels * p.h.filter * (8 * blocks + 8) * 4;
-        if (tiling.shared_bytes > limits.shared_per_block) continue;
-
-        const int across = ceil_div(width, columns), tiles = across * ceil_div(height, rows);
-        if (int64_t(tiles) * p.batch >= INT_MAX) continue;
-        tiling.across = Divisor(across), tiling.tiles = Divisor(tiles);
-        const int groups = ceil_div(p.channels, channels);
-        const int resident =
-            limits.resident_blocks(tiling.shared_bytes, correlates ? 512 / tiling.threads : 4);
-        const int64_t most =
-            std::min<int64_t>(tiles * p.batch, correlates ? most_slots(p, 1) : INT_MAX);
-        tiling.slots = std::clamp<int64_t>(2 * resident / groups, 1, most);
-
-        const double moved = std::min<int64_t>(source_rows, source_height) *
-                                 std::min(columns + p.w.reach() - 1, source_width) +
-                             std::min(rows, height) * std::min(columns, width);
-        const double pieces = has_adjacent_channels(p) ? kBandPixelPiece : 0;
-        const int units = std::max(channels * (rows / 16) * (columns / 16), correlates ? 1 : 8);
-        const double multiplied = units * p.h.filter * (blocks + 1) * 8.0;
-        const double warps = double(resident) / limits.multiprocessors * tiling.threads / 32;
-        const double turns = ceil_div(int64_t(groups) * tiling.slots, resident) *
-                             ceil_div(tiles * p.batch, tiling.slots);
-        const double cost = turns * resident *
-                            (moved * (channels + pieces) + multiplied + kBandTileCost) *
-                            std::sqrt(std::max(16 / warps, 1.0)) *
-                            (tiling.shared_bytes > kBandSharedBytes ? 1.2 : 1);
-        if (cost < lowest) best = tiling, lowest = cost;
+  BandTiling cheapest() {
+    const int row_groups = ceil_div(p_.h.filter, band_filter_rows(blocks_));
+    for (int channels = 1; channels <= 16 && channels < 2 * p_.channels; channels *= 2) {
+      if (p_.h.reach() > 1024 || (correlates_ && channels * row_groups > kBandMostWarps)) break;
+      for (int rows = 16; rows <= 64 && rows < h_.targets + 16; rows += 16) {
+        for (int columns = 16; columns <= 128 && columns < w_.targets + 16; columns += 16) {
+          const bool is_whole = rows >= h_.targets && columns >= w_.targets;
+          for (int images = 1; images <= (is_whole ? std::min(p_.batch, 16) : 1); ++images) {
+            consider({channels, rows, columns, images, row_groups});
+          }
+        }
       }
     }
+    return best_;
   }
-  return best;
-}
+
+ private:
+  void consider(BandTiling tiling) {
+    // Pitches of an odd number of 16 bytes keep the rows of a matrix in different banks.
+    const auto plane = [](int rows, int pitch) { return round_up(rows * pitch, 64) + 8; };
+    const int source_rows = tiling.rows + p_.h.reach() - 1;
+    tiling.source_pitch = tiling.columns + blocks_ / 2 * 16 + 8;
+    tiling.source_plane = plane(source_rows, tiling.source_pitch);
+    tiling.own_plane = plane(tiling.rows, tiling.columns + 8);
+    tiling.threads = 32 * (correlates_ ? tiling.channels * tiling.row_groups : 8);
+    const int staged = tiling.planes() * (tiling.source_plane + tiling.own_plane) * 2;
+    tiling.shared_bytes = correlates_
+                              ? std::max(staged, tiling.threads * 16 * ceil_div(blocks_, 2))
+                              : staged + tiling.channels * p_.h.filter * (8 * blocks_ + 8) * 4;
+    const int across = ceil_div(w_.targets, tiling.columns);
+    const int64_t tiles = int64_t(across) * ceil_div(h_.targets, tiling.rows);
+    if (tiling.shared_bytes > limits_.shared_per_block || tiles >= (1 << 30) / p_.batch) return;
+    tiling.across = Divisor(across), tiling.tiles = Divisor(tiles);
+
+    const int groups = ceil_div(p_.channels, tiling.channels);
+    const int resident =
+        limits_.resident_blocks(tiling.shared_bytes, correlates_ ? 512 / tiling.threads : 3);
+    const double together = double(resident) / limits_.multiprocessors;
+    const double moved = std::min(source_rows, h_.sources) *
+                             std::min(tiling.columns + p_.w.reach() - 1, w_.sources) +
+                         std::min(tiling.rows, h_.targets) * std::min(tiling.columns, w_.targets);
+    const double pieces = has_adjacent_channels(p_) ? kBandPixelPiece : 0;
+    const int units = tiling.planes() * (tiling.rows / 16) * (tiling.columns / 16);
+    const double work =
+        moved * (tiling.channels + pieces) * tiling.images +
+        round_up(units, correlates_ ? 1 : 8) * p_.h.filter * (blocks_ + 1) * kBandBlockCost;
+    const double turn =
+        together * work * std::sqrt(std::max(kBandBusyThreads / together / tiling.threads, 1.0)) +
+        kBandTurnCost;
+    const double setup =
+        kBandTurnCost + together * (tiling.channels * p_.taps() * 6 + tiling.shared_bytes / 16);
+    const int64_t most =
+        std::min<int64_t>(tiles * p_.batch, correlates_ ? most_slots(p_, 1) : INT_MAX);
+    for (int waves = 1; waves <= 4; ++waves) {
+      tiling.slots = std::clamp<int64_t>(waves * resident / groups, 1, most);
+      const int64_t turns = ceil_div(ceil_div(tiles * p_.batch, tiling.slots), tiling.images);
+      const double cost =
+          ceil_div(int64_t(groups) * tiling.slots, resident) * (turns * turn + setup);
+      if (cost < lowest_) best_ = tiling, lowest_ = cost;
+    }
+  }
+
+  const Problem& p_;
+  const DeviceLimits& limits_;
+  const bool correlates_;
+  const Slide h_, w_;
+  const int blocks_;
+  BandTiling best_{};
+  double lowest_ = INFINITY;
+};
 
 Plan plan_bands(const Problem& given, const DeviceLimits& limits) {
   // The longer side of the filter lies along the band, if it fits.
@@ -186,7 +215,10 @@ Plan plan_bands(const Problem& given, const DeviceLimits& limits) {
   Plan plan{.kernel = Kernel::bands, .stages = 1};
   plan.arrangement = transposes ? Arrangement::transposed : Arrangement::as_given;
   const Problem p = arranged(given, plan.arrangement);
-  if (p.w.reach() > kWidestBand) return {};
+  const auto has_small_strides = [](const View& view) {
+    return std::max(view.h, view.w) < 1 << 30;
+  };
+  if (p.w.reach() > kWidestBand || !all_images(p, has_small_strides)) return {};
   for (const bool correlates : {false, true}) {
     if (correlates && !p.needs_parameter_gradients()) break;
     const BandTiling tiling =
@@ -194,7 +226,7 @@ Plan plan_bands(const Problem& given, const DeviceLimits& limits) {
                     {p.batch, p.channels, p.h.input, p.w.input, p.h.output, p.w.output, p.h.filter,
                      p.w.filter, p.h.dilation, p.w.dilation, p.backward, correlates,
                      has_adjacent_channels(p), limits.multiprocessors, limits.shared_per_block}),
-                [&] { return plan_band_tiles(p, correlates, limits); });
+                [&] { return BandSearch(p, correlates, limits).cheapest(); });
     if (tiling.channels == 0) return {};
     plan.bands[correlates] = tiling;
   }
@@ -228,7 +260,10 @@ Plan plan_unit_stride(const Problem& p, const DeviceLimits& limits) {
     return {};
   }
   if (suits_lines(p)) return plan_lines(p, limits);
-  if (size_of(p.dtype) == 2 && p.taps() >= kFewestBandTaps && !is_one_row(p)) {
+
+  // Across planes the lattice loads each source again for every column of the filter.
+  const bool is_wide = !has_adjacent_channels(p) && p.w.filter >= 5;
+  if (size_of(p.dtype) == 2 && (p.taps() >= kFewestBandTaps || is_wide) && !is_one_row(p)) {
     if (const Plan plan = plan_bands(p, limits); plan.stages > 0) return plan;
   }
   return plan_lattice(p, limits);

@@ -48,7 +48,8 @@ void run(const Problem& given, const Plan& plan, const Device& device) {
     case Kernel::mosaic_mma: run_mosaic_mma(p, plan, device); break;
     case Kernel::planes_fma: run_planes_fma(p, plan, device); break;
     case Kernel::planes_mma: run_planes_mma(p, plan, device); break;
-    case Kernel::lines: run_lines(p, plan, device); break;
+    case Kernel::lines_mma: run_lines_mma(p, plan, device); break;
+    case Kernel::lines_fma: run_lines_fma(p, plan, device); break;
     case Kernel::lattice: run_lattice(p, plan, device); break;
     case Kernel::bands: run_bands(p, plan, device); break;
     default: run_general(p, plan, device);

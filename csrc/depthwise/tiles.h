@@ -68,6 +68,7 @@ HOST_DEVICE constexpr int planes_fma_registers(int filter, bool backward) {
 }
 
 constexpr int kLineThreads = 128, kLineStages = 3, kMostLineTaps = 32;
+constexpr int kLongestMmaTile = 504;
 
 // A lane's positions. They span an odd number of words, so that lanes fall in different banks.
 HOST_DEVICE constexpr int line_columns(int element_bytes) { return element_bytes == 2 ? 18 : 17; }

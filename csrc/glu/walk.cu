@@ -6,7 +6,7 @@
 // neighbouring strips.
 #include "common/divisor.h"
 #include "common/launch.cuh"
-#include "common/numeric.cuh"
+#include "common/ptx.cuh"
 #include "glu/problem.h"
 
 #include "glu/gate.h"
@@ -32,6 +32,19 @@ DEVICE void reorder(const Problem& p, Real (&first)[kColumns * V], Real (&second
     const Real gate = first[i + V - 1];
     first[i + V - 1] = second[i], second[i] = gate;
   }
+}
+
+// Every activation leaves the padding zero. SiLU's special functions bound this kernel, and through
+// tanh it needs one, not two. That errs by up to |x| / 4096, which stock's rounding to bf16 dwarfs.
+template <typename T, int kCount>
+DEVICE void activate_inputs(const Activation& activation, Acc<T> (&values)[kCount]) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    if (activation.kind == Activation::silu) {
+      UNROLL for (float& x : values) x *= 0.5f, x = fmaf(x, rough_tanh(x), x);
+      return;
+    }
+  }
+  activate<Acc<T>>(activation, values);
 }
 
 template <typename T, int V, bool kBackward>
@@ -92,7 +105,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
     Real x[2 * kSpan * V];
     UNROLL for (int i = 0; i < 2 * kSpan; ++i) fetched[i / kSpan][i % kSpan].to(x + i * V);
     if (row + 1 < bottom) fetch(row + kFilter - p.pad_h);
-    activate<Real>(p.input_activation, x);  // which leaves the padding zero
+    activate_inputs<T>(p.input_activation, x);
     UNROLL for (int age = kFilter - 1; age >= 0; --age) {
       UNROLL for (int side = 0; side < 2; ++side) {
         UNROLL for (int i = 0; i < kColumns * V; ++i) {
@@ -133,15 +146,15 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
 
 // The height of band that costs least, if each also pays for its halo and its filters.
 Split split_work(const Problem& p, int width, const DeviceLimits& limits) {
-  constexpr int kSetupRows = 4, kResidentThreads = 3 * kThreads;
+  constexpr int kSetupRows = 4, kTallestBand = 16;
+  const int resident = (width == 2 ? 3 : 4) * kThreads * limits.multiprocessors;
   Split split{Divisor(p.pairs / width), Divisor(ceil_div(p.out_width(), kColumns))};
   split.along_channels = p.input.c < p.input.w;
   const int64_t strips = int64_t(p.batch) * split.groups.value * split.strips.value;
   int64_t lowest = INT64_MAX;
-  for (int rows = 2; rows <= 64; rows *= 2) {
+  for (int rows = 2; rows <= kTallestBand * width; rows *= 2) {
     const int bands = ceil_div(p.out_height(), rows), height = ceil_div(p.out_height(), bands);
-    const int64_t cost =
-        ceil_div(strips * bands, kResidentThreads * limits.multiprocessors) * (height + kSetupRows);
+    const int64_t cost = ceil_div(strips * bands, resident) * (height + kSetupRows);
     if (cost < lowest) lowest = cost, split.bands = Divisor(bands), split.rows = height;
   }
   split.items = strips * split.bands.value;

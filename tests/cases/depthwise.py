@@ -116,7 +116,8 @@ CASES = [
         conv((2, 6, 20, 21), k, padding="same", dilation=d)
         for k, d in [(3, 2), (3, 12), (5, 2), (7, 3)]
     ],
-    *[conv1d((2, 6, 1000), k, padding="same") for k in (1, 2, 7, 31, 32, 33)],
+    *[conv1d((2, 8, 1009), k, padding="same") for k in (1, 2, 7, 31, 32, 33)],
+    *[conv1d((2, 3, 1001), k, padding="same") for k in (7, 31)],
     *[conv1d((3, c, 601), 4, padding=3, activation="silu") for c in (1, 7, 58)],
     *[conv1d((2, 4, 170), 5, padding="causal", activation=a) for a in ACTIVATIONS],
     conv1d((2, 4, 1153), 16, padding="valid", activation="gelu", bias=False),
