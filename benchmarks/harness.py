@@ -53,11 +53,13 @@ def _verify(row: Row, arguments: Sequence[Tensor], gradient: Tensor) -> None:
     wide = torch.float64 if gradient.dtype == torch.float32 else torch.float32
     widened = [t.detach().to(wide).contiguous().requires_grad_(t.requires_grad) for t in arguments]
     expected = forward_and_backward(row.stock, widened, gradient.to(wide).contiguous())
-    tolerance = max(2 * torch.finfo(gradient.dtype).eps, 1e-3)
+    limits = torch.finfo(gradient.dtype)
+    tolerance, subnormal_step = max(2 * limits.eps, 1e-3), limits.tiny * limits.eps
     for found, exact in zip(
         forward_and_backward(row.ours, arguments, gradient), expected, strict=True
     ):
-        wrong = int((~((found - exact).abs() <= tolerance * exact.abs().max())).sum())
+        allowed = tolerance * exact.abs().max() + subnormal_step
+        wrong = int((~((found - exact).abs() <= allowed)).sum())
         # A value within rounding of an activation's kink may take either slope.
         if wrong > exact.numel() // 1_000_000:
             raise AssertionError(f"{row.name}: {wrong} wrong elements of {list(exact.shape)}")

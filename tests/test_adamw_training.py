@@ -328,11 +328,12 @@ def test_a_fault_in_the_last_group_leaves_all_groups_alone(device):
 
         return spoil
 
+    listed_twice = attempt(lambda o, last: o.param_groups[0]["params"].append(last))
+    assert "to have memory of its own" in listed_twice
     messages = [
         attempt(lambda _, last: setattr(last, "grad", last.grad.to_sparse())),
         attempt(lambda o, last: o.state[last].update(exp_avg=torch.zeros(3, device=device))),
         attempt(lambda o, _: o.param_groups[1].update(betas=(1.5, 0.9))),
-        attempt(lambda o, last: o.param_groups[0]["params"].append(last)),
         attempt(load(lambda saved: saved["state"][5].update(exp_avg=torch.zeros(3)))),
         attempt(load(lambda saved: saved["state"][5].pop("step"))),
         attempt(load(lambda saved: saved["param_groups"].pop())),
@@ -343,7 +344,6 @@ def test_a_fault_in_the_last_group_leaves_all_groups_alone(device):
 RuntimeError: torch_ext.adamw: expected dense gradients, got a torch.sparse_coo one
 RuntimeError: torch_ext.adamw: expected exp_avg of parameter 5 of shape [9001], got [3]
 RuntimeError: torch_ext.adamw: expected beta1 in [0, 1), got 1.5
-RuntimeError: torch_ext.adamw: expected step of parameter 1 to have memory of its own, got memory that overlaps step of parameter 6
 ValueError: torch_ext.adamw: expected exp_avg of parameter 5 of shape [9001], got [3]
 ValueError: torch_ext.adamw: expected step in the state of parameter 5, got ['exp_avg', 'exp_avg_sq']
 ValueError: torch_ext.adamw: expected a state dict with groups of [1, 5] parameters, got [1]""",

@@ -27,10 +27,12 @@ struct Split {
 // pair; otherwise one holds the values and the other the gates. This exchanges the two orders.
 template <int V, typename Real>
 DEVICE void reorder(const Problem& p, Real (&first)[kColumns * V], Real (&second)[kColumns * V]) {
-  if (V == 1 || !p.interleaved) return;
-  UNROLL for (int i = 0; i < kColumns * V; i += V) {
-    const Real gate = first[i + V - 1];
-    first[i + V - 1] = second[i], second[i] = gate;
+  if constexpr (V == 2) {
+    if (!p.interleaved) return;
+    UNROLL for (int i = 0; i < kColumns * V; i += V) {
+      const Real gate = first[i + 1];
+      first[i + 1] = second[i], second[i] = gate;
+    }
   }
 }
 
