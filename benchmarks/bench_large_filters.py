@@ -53,6 +53,7 @@ def make_row(group: str, layer: Layer, dtype: torch.dtype, layout: str, device: 
         5 * math.prod(shape) * dtype.itemsize,
         lambda x, weight: {"kernel": plan(x, weight, 1, padding, dilation)["kernel"]},
         compiles=False,
+        rotates=device == "cuda",  # a CPU is bound by arithmetic here, and stock takes seconds
     )
 
 

@@ -25,6 +25,7 @@ class Row:
     floor_bytes: int
     details: Callable[..., Record] = field(default=lambda *arguments: {})  # further columns
     compiles: bool = True  # whether torch.compile is timed too
+    rotates: bool = True  # over inputs that leave the cache
 
 
 def random_image(shape: Sequence[int], dtype: torch.dtype, layout: str, device: str) -> Tensor:
@@ -66,7 +67,8 @@ def _verify(row: Row, arguments: Sequence[Tensor], gradient: Tensor) -> None:
 
 
 def _measure(row: Row, device: str, compiles: bool) -> Record:
-    sets = [row.make_arguments() for _ in range(sets_to_leave_cache(row.floor_bytes, device))]
+    count = sets_to_leave_cache(row.floor_bytes, device) if row.rotates else 1
+    sets = [row.make_arguments() for _ in range(count)]
     gradients = [torch.randn_like(row.ours(*arguments)) for arguments in sets]
     _verify(row, sets[0], gradients[0])
 
