@@ -36,7 +36,8 @@ OTHERS: dict[str, list[Layer]] = {
 def make_row(group: str, layer: Layer, dtype: torch.dtype, layout: str, device: str) -> harness.Row:
     (batch, channels, *size), k, dilation = layer
     if device == "cpu":
-        batch = max(min(batch, 16, 500_000_000 // (channels * math.prod([*size, *k]))), 1)
+        planes = 500_000_000 // math.prod([*size, *k])
+        batch, channels = max(min(batch, 16, planes // channels), 1), min(channels, planes // 8 * 8)
     shape = (batch, channels, *size)
     padding = (dilation * (k[0] // 2), dilation * (k[1] // 2))
 
