@@ -87,8 +87,10 @@ def _fake_forward(input: Tensor, weight: Tensor, bias: Any, window: Window, *_: 
     axes = len(window) // 4
 
     def message(expected: str) -> Callable[[], str]:
-        got = f"input {list(input.shape)} and weight {list(weight.shape)}"
-        return lambda: f"torch_ext.depthwise_conv{axes}d: expected {expected}, got {got}"
+        return lambda: (
+            f"torch_ext.depthwise_conv{axes}d: expected {expected}, got input {list(input.shape)} "
+            f"and weight {list(weight.shape)}"
+        )
 
     torch._check(
         input.dim() == weight.dim() == 2 + axes,
