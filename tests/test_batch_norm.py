@@ -178,25 +178,6 @@ def test_compiled_checkpoint_updates_statistics_as_stock_does(device):
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_five_results_in_the_callers_memory(in_place, device):
-    case = norm((64, 4, 6, 6))
-    arguments = {name: t.detach() for name, t in case.arguments(device, torch.float32).items()}
-    x, mean, var, weight, bias = arguments.values()
-    exact = copies(arguments, "cpu", torch.float64)
-    out, *vectors = (torch.full_like(t, torch.nan) for t in (x, mean, mean, mean, mean))
-    vectors[2:] = (mean, var) if in_place else vectors[2:]
-    workspace = x.new_empty(ops.plan(x)["workspace_bytes"], dtype=torch.uint8)
-    ops.train_out(x, None, weight, bias, mean, var, 0.1, 1e-5, 0, 0.0, out, *vectors, workspace)
-
-    assert in_place or torch.equal(var.cpu().double(), exact["running_var"])
-    variance, centre = torch.var_mean(exact["input"], (0, 2, 3), correction=0)
-    expected = [case.stock(**exact, training=True), centre, (variance + 1e-5).rsqrt()]
-    expected += [exact[name] for name in case.buffers]
-    for found, reference in zip([out, *vectors], expected, strict=True):
-        assert_close(found, reference)
-
-
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last", "sliced", "reversed_axes"])
 @pytest.mark.parametrize("shape", [(2, 8, 5, 7), (2, 1, 5, 7), (2, 8, 1, 1)], ids=str)
 def test_kernel_ops_agree_with_their_fakes(shape, layout, device):

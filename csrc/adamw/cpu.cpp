@@ -149,8 +149,6 @@ void update_all(const Problem& p, const Tasks& tasks) {
 
 }  // namespace
 
-int64_t workspace_bytes(const Problem&, const DeviceLimits&) { return 0; }
-
 void run(const Problem& p, const Device&) {
   const Tasks tasks(p);
   if (p.measures) measure(p, tasks);

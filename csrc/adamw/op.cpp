@@ -1,25 +1,13 @@
 #include <cmath>
 
 #include "adamw/members.h"
+#include "common/json.h"
+#include "common/request.h"
 
 namespace torch_ext::adamw {
 namespace {
 
 using Tensors = std::vector<Tensor>;
-
-// A tensor on the CPU is read now, and one on a GPU when the kernel runs.
-Scalar read_scalar(const char* name, const Tensor& tensor, const Argument& beside) {
-  const Argument argument(kOp, name, tensor);
-  if (argument.numel() != 1) {
-    fail(kOp, "expected ", name, " to hold one number, got shape ", Listed{argument.sizes});
-  }
-  if (argument.device_type != aoti_torch_device_type_cpu()) {
-    return {0, argument.expect_device_of(beside).data, argument.dtype()};
-  }
-  if (argument.dtype() == DType::float32) return {*static_cast<const float*>(argument.data)};
-  if (argument.dtype() == DType::float64) return {*static_cast<const double*>(argument.data)};
-  return {*static_cast<const double*>(torch::stable::to(tensor, ScalarType::Double).data_ptr())};
-}
 
 // A group's entries in the op's `numbers` and `options`. torch_ext/ops/adamw.py writes them.
 struct GroupNumbers {
@@ -49,8 +37,9 @@ Hyperparameters read_group(const GroupNumbers& numbers, const GroupOptions& opti
                         double bound) {
     if (position >= int64_t(scalars.size()))
       fail(kOp, "expected a tensor for ", name, ", got none");
-    const Scalar scalar =
-        position < 0 ? Scalar{number} : read_scalar(name, scalars[position], beside);
+    const Number scalar = position < 0
+                              ? Number{number}
+                              : Argument(kOp, name, scalars[position]).number_beside(beside);
     if (!(scalar.value >= least && scalar.value < bound)) {
       fail(kOp, "expected ", name, " in [0, ", bound, "), got ", scalar.value);
     }
@@ -97,12 +86,13 @@ class Queue {
 };
 
 // With neither `measures` nor `updates`, this only checks its arguments.
-void step(StableListHandle params, StableListHandle grads, StableListHandle exp_avgs,
-          StableListHandle exp_avg_sqs, StableListHandle max_exp_avg_sqs,
-          StableListHandle residuals, StableListHandle steps, Ints seed_list, Tensors scalars,
-          std::vector<double> number_list, Ints option_list, OptionalTensor grad_scale,
-          OptionalTensor found_inf, OptionalTensor grad_norm, double max_norm, bool measures,
-          bool updates) {
+std::string step(const Request& request, StableListHandle params, StableListHandle grads,
+                 StableListHandle exp_avgs, StableListHandle exp_avg_sqs,
+                 StableListHandle max_exp_avg_sqs, StableListHandle residuals,
+                 StableListHandle steps, Ints seed_list, Tensors scalars,
+                 std::vector<double> number_list, Ints option_list, OptionalTensor grad_scale,
+                 OptionalTensor found_inf, OptionalTensor grad_norm, double max_norm, bool measures,
+                 bool updates) {
   const TensorList tensors[] = {params,          grads,     exp_avgs, exp_avg_sqs,
                                 max_exp_avg_sqs, residuals, steps};
   if (tensors[kParam].handles.empty()) fail(kOp, "expected one parameter or more, got none");
@@ -111,8 +101,9 @@ void step(StableListHandle params, StableListHandle grads, StableListHandle exp_
   const Tensor first_tensor = first.tensor();
   const Argument beside(kOp, "parameter 0", first_tensor), norm(kOp, "grad_norm", grad_norm);
   Problem p{.measures = measures && norm, .updates = updates};
-  if (grad_scale) p.scaling.grad_scale = read_scalar("grad_scale", *grad_scale, beside);
-  if (found_inf) p.scaling.found_inf = read_scalar("found_inf", *found_inf, beside);
+  if (grad_scale)
+    p.scaling.grad_scale = Argument(kOp, "grad_scale", *grad_scale).number_beside(beside);
+  if (found_inf) p.scaling.found_inf = Argument(kOp, "found_inf", *found_inf).number_beside(beside);
   if (norm) {
     if (!(max_norm >= 0)) fail(kOp, "expected max_grad_norm of 0 or more, got ", max_norm);
     if (norm.dtype() != DType::float64) norm.expect_dtype(ScalarType::Float);
@@ -150,28 +141,30 @@ void step(StableListHandle params, StableListHandle grads, StableListHandle exp_
   footprints.expect_separate();
 
   const DeviceScope device(beside);
-  if (!p.measures && !p.updates) return;
-  OptionalTensor workspace;
-  if (const int64_t bytes = workspace_bytes(p, device.limits)) {
-    workspace = beside.allocate_bytes(bytes);
-    p.workspace = workspace->data_ptr();
+  const int64_t bytes = workspace_bytes(p, request.limits_of(device));
+  if (request.only_plans()) {
+    return JsonObject("adamw").add("tensors", count).add("workspace_bytes", bytes).str();
   }
+  if (!p.measures && !p.updates) return "";
+  p.workspace = request.scratch(bytes, {&beside});
   run(p, device);
+  return "";
 }
 
 }  // namespace
 
 #ifndef USE_CUDA
 STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  library.def(
-      "_adamw_step(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] exp_avgs, "
+  define_with_plan(
+      library, "_adamw_step",
+      "Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] exp_avgs, "
       "Tensor(c!)[] exp_avg_sqs, Tensor(d!)[] max_exp_avg_sqs, Tensor(e!)[] residuals, "
       "Tensor(f!)[] steps, int[] seeds, Tensor[] scalars, float[] numbers, int[] options, "
       "Tensor? grad_scale, Tensor? found_inf, Tensor(g!)? grad_norm, float max_grad_norm, "
-      "bool measures, bool updates) -> ()");
+      "bool measures, bool updates");
 }
 #endif
 
-TORCH_EXT_KERNELS(library) { library.impl("_adamw_step", TORCH_BOX(&step)); }
+TORCH_EXT_KERNELS(library) { WithPlan<&step>::implement(library, "_adamw_step"); }
 
 }  // namespace torch_ext::adamw

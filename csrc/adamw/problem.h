@@ -15,15 +15,8 @@ enum Role : int { kParam, kGrad, kExpAvg, kExpAvgSq, kMaxExpAvgSq, kResidual, kR
 // PyTorch's formula, and that of Hugging Face transformers with and without its bias correction.
 enum class Formula : uint8_t { torch, transformers, uncorrected };
 
-// A number that the host knows, or else one that a tensor holds when the kernel runs.
-struct Scalar {
-  double value = 0;
-  const void* address = nullptr;
-  DType dtype{};
-};
-
 struct Hyperparameters {
-  Scalar lr, beta1, beta2;
+  Number lr, beta1, beta2;
   double eps, weight_decay;
   Formula formula;
   bool maximize, dithers;
@@ -62,7 +55,7 @@ struct Parameter {
 
 // What all parameters of a step share.
 struct Scaling {
-  Scalar grad_scale{1}, found_inf;
+  Number grad_scale{1}, found_inf;
   void* norm = nullptr;  // of the unscaled gradients; null if they are not clipped
   DType norm_dtype{};
   double max_norm = 0;
@@ -76,8 +69,18 @@ struct Problem {
   void* workspace = nullptr;
 };
 
-// Each library defines these for its own device.
-int64_t workspace_bytes(const Problem& problem, const DeviceLimits& limits);
+// A GPU's workspace holds a sum of squares for each measuring block, and then each parameter's
+// coefficients.
+constexpr int kMeasuringBlocks = 6;  // on each multiprocessor
+constexpr int kCoefficientBytes = 96;
+
+inline int64_t workspace_bytes(const Problem& p, const DeviceLimits& limits) {
+  if (!limits.is_gpu()) return 0;
+  return kMeasuringBlocks * limits.multiprocessors * sizeof(double) +
+         p.parameters.size() * kCoefficientBytes;
+}
+
+// Defined by each library for its own device.
 void run(const Problem& problem, const Device& device);
 
 // Calls `body` with a value of the parameter's element type and one of its moments'.

@@ -9,7 +9,7 @@
 namespace torch_ext::adamw {
 namespace {
 
-constexpr int kMeasuringBlocks = 6;  // on each multiprocessor
+static_assert(sizeof(AnyCoefficients) == kCoefficientBytes);
 
 struct Workspace {
   int slots;
@@ -157,11 +157,6 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 }  // namespace
-
-int64_t workspace_bytes(const Problem& p, const DeviceLimits& limits) {
-  return Workspace(p, limits).slots * sizeof(double) +
-         p.parameters.size() * sizeof(AnyCoefficients);
-}
 
 void run(const Problem& p, const Device& device) {
   const Workspace workspace(p, device.limits);

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "adamw/problem.h"
+#include "common/number.h"
 
 namespace torch_ext::adamw {
 
@@ -16,16 +17,6 @@ struct alignas(16) Coefficients {
   uint32_t key[2];
   bool dithers, skips;
 };
-
-KERNEL_CODE double read(const Scalar& scalar) {
-  if (!scalar.address) return scalar.value;
-  switch (scalar.dtype) {
-    case DType::float16: return load_one(static_cast<const Half*>(scalar.address));
-    case DType::bfloat16: return load_one(static_cast<const BFloat16*>(scalar.address));
-    case DType::float32: return *static_cast<const float*>(scalar.address);
-    default: return *static_cast<const double*>(scalar.address);
-  }
-}
 
 KERNEL_CODE double read_norm(const Scaling& scaling) {
   return read({0, scaling.norm, scaling.norm_dtype});

@@ -3,6 +3,7 @@
 
 #include "batch_norm/problem.h"
 #include "common/activation.h"
+#include "common/number.h"
 
 namespace torch_ext::batch_norm {
 
@@ -33,12 +34,12 @@ class Channel {
 
   // Only starts the loads: on a GPU they arrive together, behind the first pass.
   KERNEL_CODE Channel(const Problem& p, int index) : index_(index) {
-    const auto read = [&](RawParameter<T>& raw, const View& view) {
+    const auto fetch = [&](RawParameter<T>& raw, const View& view) {
       if (view) raw.load(view, index * view.n);
     };
-    read(weight_, p.weight), read(bias_, p.bias);
-    read(mean_, p.backward ? p.mean : p.running_mean);
-    read(spread_, p.backward ? p.invstd : p.running_var);
+    fetch(weight_, p.weight), fetch(bias_, p.bias);
+    fetch(mean_, p.backward ? p.mean : p.running_mean);
+    fetch(spread_, p.backward ? p.invstd : p.running_var);
     if (!p.backward && p.count() > 0) pivot_.load(p.input, index * p.input.c);
   }
 
@@ -61,7 +62,8 @@ class Channel {
       moments = {count, pivot(p) + shift, squares < 0 ? 0 : squares};
     }
     const double variance = moments.count > 0 ? moments.second / moments.count : 0;
-    const Scalar mean = moments.first, invstd = 1 / sqrt(variance + p.eps);
+    const Scalar mean = moments.first;
+    const Scalar invstd = p.variance_is_invstd ? variance : 1 / sqrt(variance + read(p.eps));
     if (publishes) {
       export_moments(p, moments);
       write(p.mean, mean), write(p.invstd, invstd);
@@ -132,7 +134,7 @@ class Channel {
     if (p.counter && !p.cumulative && index_ == 0) ++*p.counter;
     const double mean = mean_.value(p.running_mean), variance = spread_.value(p.running_var);
     if (moments.count < 2) return write(p.next_mean, mean), write(p.next_var, variance);
-    const double momentum = p.cumulative ? 1.0 / (*p.counter + 1) : p.momentum;
+    const double momentum = p.cumulative ? 1.0 / (*p.counter + 1) : read(p.momentum);
     write(p.next_mean, (1 - momentum) * mean + momentum * moments.first);
     write(p.next_var, (1 - momentum) * variance + momentum * moments.second / (moments.count - 1));
   }

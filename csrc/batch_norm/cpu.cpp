@@ -222,7 +222,9 @@ class Task {
       z[i] = centred[i] * c(i).scale + c(i).bias;
     });
     read(p_.grad_output, strip, [&](int i, V gradient) { g[i] = gradient; });
-    if (p_.residual) read(p_.residual, strip, [&](int i, V residual) { z[i] += residual; });
+    if (p_.residual) {
+      read(p_.residual, strip, [&, gated = p_.gated](int i, V r) { z[i] = gated ? r : z[i] + r; });
+    }
     if (p_.mask) {
       const uint8_t* bits = p_.mask + strip.bit / 8;
       for (size_t i = 0; i < vectors; ++i) {

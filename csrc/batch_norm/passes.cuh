@@ -212,7 +212,7 @@ class Backward {
       if (p_.residual) {
         Scalar residual[V];
         read_staged<T>(slot, 2, residual);
-        UNROLL for (int i = 0; i < V; ++i) z[i] += residual[i];
+        UNROLL for (int i = 0; i < V; ++i) z[i] = p_.gated ? residual[i] : z[i] + residual[i];
       }
       activate_backward<Scalar>(p_.activation, z, g);
     }

@@ -4,6 +4,7 @@
 
 #include "common/json.h"
 #include "common/memo.h"
+#include "common/ranking.h"
 
 namespace torch_ext::batch_norm {
 namespace {
@@ -38,20 +39,24 @@ struct Traffic {
 
 class Search {
  public:
-  Search(const Problem& p, const DeviceLimits& limits)
-      : p_(p), limits_(limits), traffic_(p), width_(kChunkBytes / size_of(p.dtype)) {}
+  Search(const Problem& p, const DeviceLimits& limits, int64_t choice)
+      : p_(p),
+        limits_(limits),
+        traffic_(p),
+        width_(kChunkBytes / size_of(p.dtype)),
+        best_(choice) {}
 
-  Plan cheapest() {
+  Plan chosen() {
     if (!p_.channels_last()) {
       try_groups_of(1);
-      return best_;
+      return best_.chosen();
     }
     // A group starts on a byte of the mask, and is best a whole number of sectors.
     const int step = std::max(8, 2 * width_), all = round_up(p_.channels, 8);
     for (int channels = step; channels < std::min(all, 257); channels += step)
       try_groups_of(channels);
     if (all <= 256) try_groups_of(all);
-    return best_;
+    return best_.chosen();
   }
 
  private:
@@ -99,8 +104,7 @@ class Search {
     if (plan.slots < std::min<int64_t>(items, kInFlight)) return;
     plan.shared_bytes = plan.scratch_bytes + plan.slots * plan.slot_bytes;
 
-    const double cost = cost_of(plan, items);
-    if (cost < lowest_) best_ = plan, lowest_ = cost;
+    best_.consider(plan, (int64_t(parts) * 1024 + threads) * 1024 + channels, cost_of(plan, items));
   }
 
   double cost_of(const Plan& plan, int64_t items) const {
@@ -136,8 +140,7 @@ class Search {
   const DeviceLimits& limits_;
   const Traffic traffic_;
   const int width_;  // elements in a chunk
-  Plan best_;
-  double lowest_ = INFINITY;
+  Ranking<Plan> best_;
 };
 
 // The split does not depend on the number of threads, so neither do the results.
@@ -158,15 +161,15 @@ Plan plan_cpu(const Problem& p) {
 
 }  // namespace
 
-Plan make_plan(const Problem& p, const DeviceLimits& limits) {
+Plan make_plan(const Problem& p, const DeviceLimits& limits, int64_t choice) {
   const Traffic traffic(p);
   Plan plan = !limits.is_gpu()
                   ? plan_cpu(p)
                   : memoize(std::to_array<int64_t>({p.batch, p.plane, p.channels, size_of(p.dtype),
                                                     p.reduces(), traffic.staged, traffic.reread,
                                                     traffic.once, limits.multiprocessors,
-                                                    limits.shared_per_block}),
-                            [&] { return Search(p, limits).cheapest(); });
+                                                    limits.shared_per_block, choice}),
+                            [&] { return Search(p, limits, choice).chosen(); });
   if (plan.groups == 0) {
     fail("batch_norm", "expected 48 KB of shared memory or more, got ", limits.shared_per_block);
   }

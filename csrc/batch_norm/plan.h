@@ -28,7 +28,8 @@ struct Plan {
   Divisor chunks_per_plane;
 };
 
-Plan make_plan(const Problem& problem, const DeviceLimits& limits);
+// On a GPU, a `choice` above 0 asks for a runner-up of the cost model.
+Plan make_plan(const Problem& problem, const DeviceLimits& limits, int64_t choice = 0);
 std::string to_json(const Plan& plan);
 
 // Defined by each library for its own device.

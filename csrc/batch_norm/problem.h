@@ -34,11 +34,13 @@ struct Problem {
   // Forward. The next statistics may be the running ones.
   View output, running_mean, running_var, next_mean, next_var;
   int64_t* counter = nullptr;
-  bool cumulative = false;  // the momentum is 1 / (counter + 1)
-  double momentum = 0, eps = 0;
+  bool cumulative = false;          // the momentum is 1 / (counter + 1)
+  bool variance_is_invstd = false;  // in evaluation, `running_var` holds 1 / sqrt(variance + eps)
+  Number momentum, eps;
 
   // Backward: an absent gradient is not computed.
   View grad_output, grad_input, grad_residual, grad_weight, grad_bias;
+  bool gated = false;  // the residual is not added to the activation's input, but is that input
 
   // A synchronised norm is two calls around a collective. The first exports [3][channel]: the
   // count, then the mean and squared deviations, or in backward the two sums. The second imports

@@ -11,7 +11,7 @@ namespace torch_ext {
 struct DeviceLimits {
   int multiprocessors = 0;
   int shared_per_block = 0;  // bytes
-  int capability = 0;        // 90 for sm_90
+  int capability = 0;        // of the code that runs: 90 for sm_90
 
   bool is_gpu() const { return multiprocessors > 0; }
 
@@ -29,7 +29,7 @@ struct Device {
   void* stream = nullptr;
 };
 
-// Defined in the CUDA library only.
+// Of the current GPU, whose index it must be given. Defined in the CUDA library only.
 const DeviceLimits& cuda_limits(int index);
 
 }  // namespace torch_ext

@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 
 namespace torch_ext {
 namespace {
@@ -106,7 +108,7 @@ int64_t Argument::numel() const {
 }
 
 std::string Argument::device_name() const {
-  if (device_type == aoti_torch_device_type_cpu()) return "cpu";
+  if (is_on_host()) return "cpu";
   if (device_type == aoti_torch_device_type_cuda()) return "cuda:" + std::to_string(device_index);
   return "another kind of device";
 }
@@ -214,6 +216,14 @@ bool Argument::may_overlap(const Argument& other) const {
   return true;
 }
 
+Argument Argument::unless_updated_as(const Argument& next) const {
+  const bool is_same = *this && next && data == next.data && scalar_type_ == next.scalar_type_ &&
+                       sizes == next.sizes && has_strides_of(next);
+  return is_same ? Argument(op, name, std::nullopt) : *this;
+}
+
+bool Argument::is_on_host() const { return device_type == aoti_torch_device_type_cpu(); }
+
 bool Argument::is_dense() const {
   if (numel() == 0) return true;
   int64_t expected = 1;
@@ -247,6 +257,18 @@ View Argument::view() const {
   return {data, dtype(), stride(0), stride(1), stride(2), stride(3)};
 }
 
+Number Argument::number_beside(const Argument& other) const {
+  if (numel() != 1) fail(op, "expected ", name, " to hold one number, got shape ", Listed{sizes});
+  if (!is_on_host()) return {0, expect_device_of(other).data, dtype()};
+  if (dtype() == DType::float32) return {*static_cast<const float*>(data)};
+  if (dtype() == DType::float64) return {*static_cast<const double*>(data)};
+  const uint32_t bits = *static_cast<const uint16_t*>(data);
+  if (dtype() == DType::bfloat16) return {std::bit_cast<float>(bits << 16)};
+  const float magnitude = std::bit_cast<float>((bits & 0x7fff) << 13) * 0x1p112f;
+  const float value = magnitude < 0x1p16f ? magnitude : bits & 0x3ff ? NAN : INFINITY;
+  return {bits >> 15 ? -value : value};
+}
+
 // The stable ABI drops the allocator's exception. Python restores its type from this message.
 Tensor Argument::allocate(const Ints& sizes, const Ints& strides, int32_t dtype_code) const {
   AtenTensorHandle handle;
@@ -255,9 +277,7 @@ Tensor Argument::allocate(const Ints& sizes, const Ints& strides, int32_t dtype_
     fail(op, "out of memory on ", device_name(), " for a tensor of shape ", Listed{sizes});
   }
   Tensor tensor(handle);
-  if (device_type == aoti_torch_device_type_cpu()) {
-    advise_huge_pages(tensor.data_ptr(), tensor.numel() * tensor.element_size());
-  }
+  if (is_on_host()) advise_huge_pages(tensor.data_ptr(), tensor.numel() * tensor.element_size());
   return tensor;
 }
 
@@ -276,8 +296,7 @@ Tensor Argument::allocate_bytes(int64_t bytes) const {
 }
 
 void Argument::prefer_huge_pages() const {
-  if (device_type == aoti_torch_device_type_cpu())
-    advise_huge_pages(data, numel() * element_bytes_);
+  if (is_on_host()) advise_huge_pages(data, numel() * element_bytes_);
 }
 
 Ints dense_strides(const Ints& sizes, bool channels_last) {
@@ -304,16 +323,6 @@ DeviceScope::DeviceScope([[maybe_unused]] const Argument& argument) {
   limits = cuda_limits(index);
   check_call(aoti_torch_get_current_cuda_stream(index, &stream), argument.op, "find the stream");
 #endif
-}
-
-DeviceLimits limits_for_plan(const Argument& argument, const Ints& given) {
-  if (given.empty()) return DeviceScope(argument).limits;
-  const auto is_sane = [](int64_t value) { return value > 0 && value < (1 << 20); };
-  if (given.size() != 3 || !std::all_of(given.begin(), given.end(), is_sane)) {
-    fail(argument.op, "expected limits as [multiprocessors, shared bytes, capability], got ",
-         Listed{given});
-  }
-  return {int(given[0]), int(given[1]), int(given[2])};
 }
 
 }  // namespace torch_ext

@@ -1,4 +1,4 @@
-// The bridge from LibTorch's stable ABI to kernels: checks, views and allocation. Only op.cpp
+// The bridge from LibTorch's stable ABI to kernels: checks, views and allocation. Only op*.cpp
 // files include it. They are compiled into every library, for the CPU and for CUDA.
 #pragma once
 
@@ -63,6 +63,10 @@ class Argument {
   bool may_overlap_itself() const;
   bool may_overlap(const Argument& other) const;
 
+  // Absent if `next` is the very same elements, which a kernel may then update in place.
+  Argument unless_updated_as(const Argument& next) const;
+
+  bool is_on_host() const;
   // Whether the elements fill one block of memory, in any order of dimensions.
   bool is_dense() const;
   // Whether both hold their elements in the same order and spacing.
@@ -72,6 +76,9 @@ class Argument {
 
   // Dimensions in order as n, c, h, w; missing ones get stride 0.
   View view() const;
+
+  // For a tensor of one element. On the host it is read now, and on a GPU when the kernel runs.
+  Number number_beside(const Argument& other) const;
 
   // A new tensor on the same device.
   Tensor allocate(const Ints& sizes, const Ints& strides, DType dtype) const;
@@ -109,9 +116,5 @@ class DeviceScope : public Device {
  private:
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
 };
-
-// The limits that a plan op was given, [multiprocessors, shared bytes, capability], or else those
-// of the argument's device.
-DeviceLimits limits_for_plan(const Argument& argument, const Ints& given);
 
 }  // namespace torch_ext

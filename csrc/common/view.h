@@ -23,6 +23,13 @@ struct View {
   }
 };
 
+// A number that the host knows, or else one that a tensor holds when the kernel runs.
+struct Number {
+  double value = 0;
+  void* address = nullptr;
+  DType dtype{};
+};
+
 inline bool is_aligned(const void* address, int bytes) {
   return reinterpret_cast<uintptr_t>(address) % bytes == 0;
 }

@@ -11,12 +11,12 @@ namespace torch_ext::depthwise {
 // An fp32 parameter of a 16-bit layer is rounded first, as autocast would have done.
 template <typename T>
 DEVICE Acc<T> weight_at(const Problem& p, int channel, int row, int column) {
-  return widen(narrow<T>(load_parameter<T>(p.weight, p.weight.offset(channel, 0, row, column))));
+  return rounded<T>(load_parameter<T>(p.weight, p.weight.offset(channel, 0, row, column)));
 }
 
 template <typename T>
 DEVICE Acc<T> bias_at(const Problem& p, int channel) {
-  return p.bias ? widen(narrow<T>(load_parameter<T>(p.bias, channel * p.bias.n))) : 0;
+  return p.bias ? rounded<T>(load_parameter<T>(p.bias, channel * p.bias.n)) : 0;
 }
 
 // The taps [first, last) of an output that fall inside the input.
@@ -123,7 +123,7 @@ DEVICE const float* stage_filters(const Problem& p, int first_channel, int count
     }
     UNROLL for (int j = 0; j < kInFlight; ++j) {
       const int i = first + j * blockDim.x;
-      if (i < entries) filters[i] = widen(narrow<T>(values[j].value(view_of(i))));
+      if (i < entries) filters[i] = rounded<T>(values[j].value(view_of(i)));
     }
   }
   __syncthreads();

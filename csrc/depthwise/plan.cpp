@@ -6,6 +6,7 @@
 
 #include "common/json.h"
 #include "common/memo.h"
+#include "common/ranking.h"
 
 namespace torch_ext::depthwise {
 namespace {
@@ -120,16 +121,6 @@ Split split_into_waves(int work, int64_t blocks, int resident, double setup, int
   return best;
 }
 
-// Keeps the cheapest of the plans that it is shown. Until then its plan has no stages.
-struct Cheapest {
-  Plan plan;
-  double cost = INFINITY;
-
-  void consider(const Plan& candidate, double candidate_cost) {
-    if (candidate_cost < cost) plan = candidate, cost = candidate_cost;
-  }
-};
-
 struct Occupancy {
   int resident;  // blocks on the whole GPU
   double
@@ -144,7 +135,7 @@ struct Occupancy {
 };
 
 // Tries a block's shape with each arrangement of the batch.
-void consider_mosaics(Cheapest& best, Plan plan, const Problem& p, const Layout& layout,
+void consider_mosaics(Ranking<Plan>& best, Plan plan, const Problem& p, const Layout& layout,
                       int tile_columns, int registers, const DeviceLimits& limits) {
   const Walk walk(p);
   const Occupancy occupancy(plan, registers, limits);
@@ -175,11 +166,14 @@ void consider_mosaics(Cheapest& best, Plan plan, const Problem& p, const Layout&
     plan.blocks = blocks * split.slots;
     plan.partials = tiling.column_tiles * split.slots;
     const bool is_frugal = partial_bytes(p) * plan.partials <= kWorkspaceBudget;
-    best.consider(plan, split.cost * step_cost * (is_frugal ? 1 : 2));
+    const int shape =
+        plan.kernel == Kernel::mosaic_mma ? tiling.across : plan.channels * 32 + tiling.strips;
+    best.consider(plan, shape, split.cost * step_cost * (is_frugal ? 1 : 2));
   }
 }
 
-Plan plan_mosaic_mma(const Problem& p, const Layout& layout, const DeviceLimits& limits) {
+Plan plan_mosaic_mma(const Problem& p, const Layout& layout, const DeviceLimits& limits,
+                     int64_t choice) {
   using Tile = MosaicMma;
   const int set_bytes = Tile::set_bytes(p.backward);
   const int stages =
@@ -190,19 +184,20 @@ Plan plan_mosaic_mma(const Problem& p, const Layout& layout, const DeviceLimits&
                    .shared_bytes = (2 + stages) * set_bytes,
                    .channels = Tile::kChannels,
                    .mosaic = {.strips = kBandStrips}};
-  Cheapest best;
+  Ranking<Plan> best(choice);
   if (block.shared_bytes <= limits.shared_per_block) {
     consider_mosaics(best, block, p, layout, Tile::kColumns, 65536 / Tile::kThreads, limits);
   }
-  return best.plan;
+  return best.chosen();
 }
 
 // Tries each depth of channels with each number of strips.
-Plan plan_mosaic_fma(const Problem& p, const Layout& layout, const DeviceLimits& limits) {
+Plan plan_mosaic_fma(const Problem& p, const Layout& layout, const DeviceLimits& limits,
+                     int64_t choice) {
   const Walk walk(p);
   const int bytes = size_of(p.dtype), sector = 32 / bytes;
   const MosaicFma tile(bytes, walk.filter, walk.stride, p.backward);
-  Cheapest best;
+  Ranking<Plan> best(choice);
   for (int channels = sector; channels < p.channels + sector; channels += sector) {
     if (channels / tile.lanes * tile.kFewestStrips > kMosaicFmaMostThreads) break;
     for (int strips = tile.kFewestStrips; strips <= 16; ++strips) {
@@ -224,7 +219,7 @@ Plan plan_mosaic_fma(const Problem& p, const Layout& layout, const DeviceLimits&
       consider_mosaics(best, block, p, layout, strips * tile.columns, tile.registers, limits);
     }
   }
-  return best.plan;
+  return best.chosen();
 }
 
 // How many turns shared memory takes to serve one read by a block's first warp.
@@ -247,7 +242,8 @@ int bank_conflicts(const Plan& plan, const Placement& at, int pitch, int element
 }
 
 // Tries each depth of channels with each height of band.
-Plan plan_planes(const Problem& p, const Layout& layout, const DeviceLimits& limits) {
+Plan plan_planes(const Problem& p, const Layout& layout, const DeviceLimits& limits,
+                 int64_t choice) {
   const Walk walk(p);
   const int bytes = size_of(p.dtype);
   const bool mma = planes_use_mma(bytes, walk.stride);
@@ -260,7 +256,7 @@ Plan plan_planes(const Problem& p, const Layout& layout, const DeviceLimits& lim
   const int registers = mma ? planes_mma_registers(walk.filter, p.backward)
                             : planes_fma_registers(walk.filter, p.backward);
 
-  Cheapest best;
+  Ranking<Plan> best(choice);
   for (int channels = 1; channels <= (mma ? threads / 32 : 32); channels *= 2) {
     const int most_bands = walkers / channels / strips;
     for (int rows = 1; most_bands > 0 && rows <= std::min(walk.height, 32); ++rows) {
@@ -311,11 +307,12 @@ Plan plan_planes(const Problem& p, const Layout& layout, const DeviceLimits& lim
                                bank_conflicts(plan, walk.target, tiling.target_pitch, bytes) - 2;
       const double steps = (rows + 0.5 * walk.lead_in) * (1 + kBankConflictCost * conflicts / 2);
       const int piece_bytes = std::min(run_bytes(walk.source), run_bytes(walk.target));
-      best.consider(plan, split.cost * occupancy.cost * (steps + kPlanesTileSetup) *
-                              (1 + kRunPieceCost / piece_bytes));
+      best.consider(plan, channels * 64 + rows,
+                    split.cost * occupancy.cost * (steps + kPlanesTileSetup) *
+                        (1 + kRunPieceCost / piece_bytes));
     }
   }
-  return best.plan;
+  return best.chosen();
 }
 
 Plan plan_general(const Problem& p, const DeviceLimits& limits) {
@@ -337,13 +334,13 @@ Plan plan_general(const Problem& p, const DeviceLimits& limits) {
 }
 
 // The split does not depend on the number of threads, so neither do the results.
-Plan plan_cpu(const Problem& p) {
-  constexpr int kPanelPixels = 1024, kWholePixel = 256, kTaskChannels = 1024, kTasks = 64,
-                kTaskPixels = 512;
+Plan plan_cpu(const Problem& p, int64_t choice) {
+  const int panel_pixels = choice <= 0 ? 1024 : choice == 1 ? 4096 : 256;
+  constexpr int kWholePixel = 256, kTaskChannels = 1024, kTasks = 64, kTaskPixels = 512;
   Plan plan{.kernel = Kernel::cpu};
   const int64_t row_pixels = int64_t(p.h.stride) * std::max(p.w.input, p.w.output);
   const int64_t halo_rows = int64_t(p.h.filter - 1) * p.h.dilation / p.h.stride;
-  const int64_t most_rows = std::max({kPanelPixels / row_pixels, 4 * halo_rows, int64_t{1}});
+  const int64_t most_rows = std::max({panel_pixels / row_pixels, 4 * halo_rows, int64_t{1}});
   plan.cpu_rows = ceil_div(p.h.output, ceil_div(p.h.output, most_rows));
 
   // Channels-last memory streams best when a panel takes whole pixels. Where those are too long for
@@ -363,7 +360,7 @@ Plan plan_cpu(const Problem& p) {
   return plan;
 }
 
-Plan plan_square(const Problem& p, const DeviceLimits& limits) {
+Plan plan_square(const Problem& p, const DeviceLimits& limits, int64_t choice) {
   if (!has_tuned_filter(p)) return {};
   const Layout layout(p);
   if (!layout.pixels && !layout.planes) return {};
@@ -371,18 +368,17 @@ Plan plan_square(const Problem& p, const DeviceLimits& limits) {
                                          p.h.stride, p.h.pad, p.w.pad, size_of(p.dtype), p.backward,
                                          p.needs_parameter_gradients(), layout.pixels,
                                          layout.aligned, layout.paired, layout.image_span,
-                                         limits.multiprocessors, limits.shared_per_block}),
+                                         limits.multiprocessors, limits.shared_per_block, choice}),
                  [&] {
-                   if (!layout.pixels) return plan_planes(p, layout, limits);
+                   if (!layout.pixels) return plan_planes(p, layout, limits, choice);
                    const bool mma = mosaic_uses_mma(size_of(p.dtype), p.h.filter, p.h.stride);
-                   return (mma ? plan_mosaic_mma : plan_mosaic_fma)(p, layout, limits);
+                   return (mma ? plan_mosaic_mma : plan_mosaic_fma)(p, layout, limits, choice);
                  });
 }
 
-Plan plan_gpu(const Problem& p, const DeviceLimits& limits) {
-  for (const auto family : {plan_square, plan_unit_stride}) {
-    if (const Plan plan = family(p, limits); plan.stages > 0) return plan;
-  }
+Plan plan_gpu(const Problem& p, const DeviceLimits& limits, int64_t choice) {
+  if (const Plan plan = plan_square(p, limits, choice); plan.stages > 0) return plan;
+  if (const Plan plan = plan_unit_stride(p, limits); plan.stages > 0) return plan;
   return plan_general(p, limits);
 }
 
@@ -393,8 +389,8 @@ int64_t most_slots(const Problem& p, int partials_per_slot) {
   return bytes == 0 ? INT_MAX : std::max<int64_t>(kWorkspaceBudget / bytes, 1);
 }
 
-Plan make_plan(const Problem& p, const DeviceLimits& limits) {
-  Plan plan = limits.is_gpu() ? plan_gpu(p, limits) : plan_cpu(p);
+Plan make_plan(const Problem& p, const DeviceLimits& limits, int64_t choice) {
+  Plan plan = limits.is_gpu() ? plan_gpu(p, limits, choice) : plan_cpu(p, choice);
   plan.workspace_bytes = plan.partials * partial_bytes(p);
   return plan;
 }

@@ -104,7 +104,8 @@ struct Plan {
   bool recomputes() const { return kernel == Kernel::lines_fma; }
 };
 
-Plan make_plan(const Problem& problem, const DeviceLimits& limits);
+// A `choice` above 0 asks for a runner-up of the cost model, where the kernel has any.
+Plan make_plan(const Problem& problem, const DeviceLimits& limits, int64_t choice = 0);
 std::string to_json(const Plan& plan);
 Problem arranged(Problem problem, Arrangement arrangement);
 

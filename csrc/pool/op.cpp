@@ -1,7 +1,7 @@
 #include <array>
 #include <numeric>
 
-#include "common/tensor.h"
+#include "common/request.h"
 #include "pool/plan.h"
 
 namespace torch_ext::pool {
@@ -104,49 +104,37 @@ Problem read_problem(const Argument& from, const Argument& to, const Ints& windo
   return p;
 }
 
-void pool(Tensor source_tensor, Tensor target_tensor, Ints window, bool backward) {
+std::string pool(const Request& request, Tensor source_tensor, Tensor target_tensor, Ints window,
+                 bool backward) {
   const char* const op = name_of_op(window);
   const Argument source(op, backward ? "grad_output" : "input", source_tensor);
   const Argument target(op, backward ? "grad_input" : "out", target_tensor);
   const Problem p = read_problem(source, target, window, backward);
   expect_separate({&target}, {&source});
   const DeviceScope device(source);
+  Plan plan = p.batch == 0 ? Plan{} : make_plan(p, request.limits_of(device), nullptr);
+  if (request.only_plans()) return to_json(plan);
   if (p.batch == 0) {
     if (target.numel() > 0) torch::stable::zero_(target_tensor);
-    return;
+    return "";
   }
   target.prefer_huge_pages();
-
-  Plan plan = make_plan(p, device.limits, nullptr);
-  OptionalTensor workspace;
-  if (plan.workspace_bytes > 0) {
-    workspace = source.allocate_bytes(plan.workspace_bytes);
-    plan = make_plan(p, device.limits, workspace->data_ptr());
+  if (void* workspace = request.scratch(plan.workspace_bytes, {&source, &target})) {
+    plan = make_plan(p, device.limits, workspace);
   }
   run(p, plan, device);
-}
-
-std::string plan(Tensor source_tensor, Tensor target_tensor, Ints window, bool backward,
-                 Ints limits) {
-  const char* const op = name_of_op(window);
-  const Argument source(op, "source", source_tensor), target(op, "target", target_tensor);
-  const Problem p = read_problem(source, target, window, backward);
-  return to_json(p.batch == 0 ? Plan{} : make_plan(p, limits_for_plan(source, limits), nullptr));
+  return "";
 }
 
 }  // namespace
 
 #ifndef USE_CUDA
 STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  library.def("_pool(Tensor source, Tensor(a!) target, int[] window, bool backward) -> ()");
-  library.def(
-      "_pool_plan(Tensor source, Tensor target, int[] window, bool backward, int[] limits) -> str");
+  define_with_plan(library, "_pool",
+                   "Tensor source, Tensor(a!) target, int[] window, bool backward");
 }
 #endif
 
-TORCH_EXT_KERNELS(library) {
-  library.impl("_pool", TORCH_BOX(&pool));
-  library.impl("_pool_plan", TORCH_BOX(&plan));
-}
+TORCH_EXT_KERNELS(library) { WithPlan<&pool>::implement(library, "_pool"); }
 
 }  // namespace torch_ext::pool

@@ -1,3 +1,5 @@
+#include <cstdlib>
+#include <mutex>
 #include <vector>
 
 #include "common/launch.cuh"
@@ -8,29 +10,42 @@ namespace {
 
 __global__ void probe() {}
 
+// For the current device.
 DeviceLimits read_limits(int index) {
   const auto attribute = [&](cudaDeviceAttr name) {
     int value;
     check_cuda(cudaDeviceGetAttribute(&value, name, index));
     return value;
   };
-  return {attribute(cudaDevAttrMultiProcessorCount),
-          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-          10 * attribute(cudaDevAttrComputeCapabilityMajor) +
-              attribute(cudaDevAttrComputeCapabilityMinor)};
+
+  // Tests lower this, to run a smaller GPU's plans.
+  int shared = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  if (const char* most = std::getenv("_TORCH_EXT_SHARED_BYTES")) {
+    shared = std::min(shared, std::atoi(most));
+  }
+
+  // A new GPU may be running code that was compiled for an older one.
+  cudaFuncAttributes compiled;
+  check_cuda(cudaFuncGetAttributes(&compiled, probe));
+  return {attribute(cudaDevAttrMultiProcessorCount), shared, compiled.ptxVersion};
 }
 
 }  // namespace
 
+int gpu_count() {
+  int count;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : (cudaGetLastError(), 0);
+}
+
 const DeviceLimits& cuda_limits(int index) {
-  static const std::vector<DeviceLimits> all = [] {
-    int count;
-    check_cuda(cudaGetDeviceCount(&count));
-    std::vector<DeviceLimits> limits;
-    for (int i = 0; i < count; ++i) limits.push_back(read_limits(i));
-    return limits;
-  }();
-  return all.at(index);
+  struct Entry {
+    std::once_flag is_read;
+    DeviceLimits limits;
+  };
+  static std::vector<Entry> all(gpu_count());
+  Entry& entry = all.at(index);
+  std::call_once(entry.is_read, [&] { entry.limits = read_limits(index); });
+  return entry.limits;
 }
 
 std::string why_kernels_cannot_run() {
@@ -38,6 +53,14 @@ std::string why_kernels_cannot_run() {
   const cudaError_t status = cudaFuncGetAttributes(&attributes, probe);
   cudaGetLastError();
   return status == cudaSuccess ? "" : cudaGetErrorString(status);
+}
+
+int gpu_holding(const void* address) {
+  cudaPointerAttributes attributes;
+  if (cudaPointerGetAttributes(&attributes, address) != cudaSuccess) return cudaGetLastError(), -1;
+  const bool is_on_gpu =
+      attributes.type == cudaMemoryTypeDevice || attributes.type == cudaMemoryTypeManaged;
+  return is_on_gpu ? attributes.device : -1;
 }
 
 }  // namespace torch_ext

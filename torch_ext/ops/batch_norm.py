@@ -322,7 +322,6 @@ _train = dispatch.kernel_op(_OP, "_batch_norm_train", _fake_forward)
 _infer = dispatch.kernel_op(_OP, "_batch_norm_infer", _fake_forward)
 _moments = dispatch.kernel_op(_OP, "_batch_norm_moments", _fake_moments)
 _backward = dispatch.kernel_op(_OP, "_batch_norm_backward", _fake_backward)
-train_out = dispatch.kernel_op(_OP, "_batch_norm_train_out", lambda *_: None)
 
 dispatch.define_composite_op(
     f"{_OP}(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, "

@@ -4,9 +4,9 @@
 #include "common/activation_kind.h"
 #include "common/tensor.h"
 
-namespace torch_ext::activation {
+namespace torch_ext::pointwise {
 
 // activation(input), or given a gradient, gradient * activation'(input).
 Tensor apply(const Activation& activation, const Tensor& input, const OptionalTensor& gradient);
 
-}  // namespace torch_ext::activation
+}  // namespace torch_ext::pointwise
