@@ -1,5 +1,6 @@
 """Building, loading and describing the package."""
 
+import enum
 import inspect
 import json
 import os
@@ -21,6 +22,7 @@ from tests.checks import check
 from torch_ext import _library
 
 ROOT = Path(__file__).parents[1]
+PACKAGES = "functional", "nn", "optim", "graph", "dtypes"
 INSTRUCTION_SETS = {"baseline": "default", "avx2": "avx2", "avx512": "avx512"}
 
 
@@ -34,6 +36,21 @@ def python(*arguments, cwd=ROOT, **environment):
     )
 
 
+def surface_of(path, value):
+    """A line for a name with its arguments and their defaults, and for each member that we wrote."""
+    if isinstance(value, enum.EnumMeta):
+        return [f"{path}: {', '.join(value.__members__)}"]
+    if not callable(value) or (isinstance(value, type) and issubclass(value, Exception)):
+        return [path]
+    signature = inspect.signature(value)
+    plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    lines = [f"{path}{inspect.Signature(plain)}"]
+    if isinstance(value, type) and ".graph." in path:
+        for name, member in inspect.getmembers(value):
+            lines += [] if name.startswith("_") else surface_of(f"  .{name}", member)
+    return lines
+
+
 def test_public_surface():
     names = [
         name for name in torch._C._dispatch_get_all_op_names() if name.startswith("torch_ext::")
@@ -43,13 +60,9 @@ def test_public_surface():
         for name in sorted(names)
         if "::_" not in name
     ]
-    for module in (torch_ext, torch_ext.functional, torch_ext.nn, torch_ext.optim):
+    for module in (torch_ext, *(getattr(torch_ext, name) for name in PACKAGES)):
         for name in module.__all__:
-            value = getattr(module, name)
-            arguments = (
-                f"({', '.join(inspect.signature(value).parameters)})" if callable(value) else ""
-            )
-            lines.append(f"{module.__name__}.{name}{arguments}")
+            lines += surface_of(f"{module.__name__}.{name}", getattr(module, name))
     assert_expected_inline(
         "\n".join(lines),
         """\
@@ -66,31 +79,126 @@ torch_ext::depthwise_conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[
 torch_ext::depthwise_conv2d.padding(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, str padding="valid", int[2] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext::depthwise_conv2d_glu(Tensor input, Tensor weight, Tensor? bias=None, int[2] padding=1, *, str? input_activation=None, str? gate="silu", bool interleaved=False, float negative_slope=0.01) -> Tensor
 torch_ext.accelerate(model)
+torch_ext.dtypes
 torch_ext.functional
+torch_ext.graph
 torch_ext.nn
 torch_ext.optim
-torch_ext.functional.adamw_(params, grads, exp_avgs, exp_avg_sqs, steps, max_exp_avg_sqs, residuals, lr, beta1, beta2, eps, weight_decay, maximize, formula, compensation, seed, max_grad_norm, grad_scale, found_inf)
-torch_ext.functional.adaptive_avg_pool1d(input, output_size, out)
-torch_ext.functional.adaptive_avg_pool2d(input, output_size, out)
-torch_ext.functional.avg_pool1d(input, kernel_size, stride, padding, ceil_mode, count_include_pad, out)
-torch_ext.functional.avg_pool2d(input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, out)
-torch_ext.functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps, activation, negative_slope, residual)
-torch_ext.functional.depthwise_conv1d(input, weight, bias, stride, padding, dilation, activation, negative_slope, out)
-torch_ext.functional.depthwise_conv2d(input, weight, bias, stride, padding, dilation, activation, negative_slope, out)
-torch_ext.functional.depthwise_conv2d_glu(input, weight, bias, padding, input_activation, gate, interleaved, negative_slope)
+torch_ext.functional.adamw_(params, grads, exp_avgs, exp_avg_sqs, steps, max_exp_avg_sqs=(), residuals=(), *, lr=0.001, beta1=0.9, beta2=0.999, eps=1e-08, weight_decay=0.01, maximize=False, formula='torch', compensation=None, seed=0, max_grad_norm=None, grad_scale=None, found_inf=None)
+torch_ext.functional.adaptive_avg_pool1d(input, output_size, *, out=None)
+torch_ext.functional.adaptive_avg_pool2d(input, output_size, *, out=None)
+torch_ext.functional.avg_pool1d(input, kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True, *, out=None)
+torch_ext.functional.avg_pool2d(input, kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True, divisor_override=None, *, out=None)
+torch_ext.functional.batch_norm(input, running_mean, running_var, weight=None, bias=None, training=False, momentum=0.1, eps=1e-05, *, activation=None, negative_slope=0.01, residual=None)
+torch_ext.functional.depthwise_conv1d(input, weight, bias=None, stride=1, padding=0, dilation=1, *, activation=None, negative_slope=0.01, out=None)
+torch_ext.functional.depthwise_conv2d(input, weight, bias=None, stride=1, padding=0, dilation=1, *, activation=None, negative_slope=0.01, out=None)
+torch_ext.functional.depthwise_conv2d_glu(input, weight, bias=None, padding=1, *, input_activation=None, gate='silu', interleaved=False, negative_slope=0.01)
 torch_ext.nn.AdaptiveAvgPool1d(output_size)
 torch_ext.nn.AdaptiveAvgPool2d(output_size)
-torch_ext.nn.AvgPool1d(kernel_size, stride, padding, ceil_mode, count_include_pad)
-torch_ext.nn.AvgPool2d(kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
-torch_ext.nn.BatchNorm1d(args, activation, negative_slope, kwargs)
-torch_ext.nn.BatchNorm2d(args, activation, negative_slope, kwargs)
-torch_ext.nn.BatchNorm3d(args, activation, negative_slope, kwargs)
-torch_ext.nn.DepthwiseConv1d(channels, kernel_size, stride, padding, dilation, bias, padding_mode, multiplier, activation, negative_slope, device, dtype)
-torch_ext.nn.DepthwiseConv2d(channels, kernel_size, stride, padding, dilation, bias, padding_mode, multiplier, activation, negative_slope, device, dtype)
-torch_ext.nn.DepthwiseConv2dGLU(channels, kernel_size, padding, bias, input_activation, gate, interleaved, negative_slope, device, dtype)
-torch_ext.nn.SyncBatchNorm(args, activation, negative_slope, kwargs)
-torch_ext.optim.AdamW(params, lr, betas, eps, weight_decay, amsgrad, maximize, foreach, capturable, differentiable, fused, max_grad_norm, compensation, state_dtype, seed)
-torch_ext.optim.TransformersAdamW(params, lr, betas, eps, weight_decay, correct_bias, no_deprecation_warning, max_grad_norm, compensation, state_dtype, seed)""",
+torch_ext.nn.AvgPool1d(kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True)
+torch_ext.nn.AvgPool2d(kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True, divisor_override=None)
+torch_ext.nn.BatchNorm1d(*args, activation=None, negative_slope=0.01, **kwargs)
+torch_ext.nn.BatchNorm2d(*args, activation=None, negative_slope=0.01, **kwargs)
+torch_ext.nn.BatchNorm3d(*args, activation=None, negative_slope=0.01, **kwargs)
+torch_ext.nn.DepthwiseConv1d(channels, kernel_size, stride=1, padding=0, dilation=1, *, bias=True, padding_mode='zeros', multiplier=1, activation=None, negative_slope=0.01, device=None, dtype=None)
+torch_ext.nn.DepthwiseConv2d(channels, kernel_size, stride=1, padding=0, dilation=1, *, bias=True, padding_mode='zeros', multiplier=1, activation=None, negative_slope=0.01, device=None, dtype=None)
+torch_ext.nn.DepthwiseConv2dGLU(channels, kernel_size=3, padding=1, *, bias=True, input_activation=None, gate='silu', interleaved=False, negative_slope=0.01, device=None, dtype=None)
+torch_ext.nn.SyncBatchNorm(*args, activation=None, negative_slope=0.01, **kwargs)
+torch_ext.optim.AdamW(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.01, amsgrad=False, *, maximize=False, foreach=None, capturable=False, differentiable=False, fused=None, max_grad_norm=None, compensation=None, state_dtype=None, seed=None)
+torch_ext.optim.TransformersAdamW(params, lr=0.001, betas=(0.9, 0.999), eps=1e-06, weight_decay=0.0, correct_bias=True, no_deprecation_warning=False, *, max_grad_norm=None, compensation=None, state_dtype=None, seed=None)
+torch_ext.graph.GraphNotSupportedError
+torch_ext.graph.Handle()
+torch_ext.graph.Plan(steps, fuses, choice)
+torch_ext.graph.build_plan_policy: HEURISTICS_CHOICE, ALL
+torch_ext.graph.convolution_mode: CROSS_CORRELATION, CONVOLUTION
+torch_ext.graph.create_handle()
+torch_ext.graph.cudnnGraphNotSupportedError
+torch_ext.graph.data_type: NOT_SET, HALF, BFLOAT16, FLOAT, DOUBLE, FP8_E4M3, FP8_E5M2, INT8, UINT8, INT32, INT64, BOOLEAN
+torch_ext.graph.destroy_handle(handle)
+torch_ext.graph.get_stream(handle)
+torch_ext.graph.heur_mode: A, B, FALLBACK
+torch_ext.graph.pygraph(name='', io_data_type=<DataType.NOT_SET: 'not_set'>, intermediate_data_type=<DataType.NOT_SET: 'not_set'>, compute_data_type=<DataType.NOT_SET: 'not_set'>, handle=None, *, device=None)
+  .adamw(self, params, grads, exp_avgs, exp_avg_sqs, is_transformeradamw=False, *, max_exp_avg_sqs=None, step=None, lr=0.001, betas=(0.9, 0.999), beta1=None, beta2=None, eps=None, weight_decay=None, correct_bias=True, maximize=False, **common)
+  .add(self, a, b, **common)
+  .autotune(self)
+  .avg_pool(self, input, kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True, divisor_override=None, **common)
+  .batchnorm(self, input, scale, bias, in_running_mean=None, in_running_var=None, epsilon=1e-05, momentum=0.1, peer_stats=(), **common)
+  .batchnorm_backward(self, grad, input, scale, mean, inv_variance, peer_stats=(), **common)
+  .batchnorm_inference(self, input, mean, inv_variance, scale, bias, **common)
+  .bias(self, input, bias, **common)
+  .build(self, heuristics=None, handle=None)
+  .build_operation_graph(self, handle=None)
+  .build_plan_at_index(self, index)
+  .build_plans(self, policy=<build_plan_policy.ALL: 2>)
+  .check_support(self)
+  .conv_dgrad(self, loss, filter, padding=0, stride=1, dilation=1, **others)
+  .conv_fprop(self, image, weight, padding=0, stride=1, dilation=1, **others)
+  .conv_wgrad(self, image, loss, padding=0, stride=1, dilation=1, **others)
+  .create_execution_plans(self, heuristics=(<heur_mode.A: 1>,))
+  .deserialize(self, *arguments)
+  .exec(self, variant_pack, workspace=None, handle=None, *, index=None)
+  .execute(self, variant_pack, workspace=None, handle=None, *, index=None)
+  .execute_plan_at_index(self, variant_pack, workspace, index, handle=None)
+  .find_tensor(self, name_or_uid)
+  .gelu(self, input, **common)
+  .gelu_backward(self, loss, input, **common)
+  .get_compute_data_type(self)
+  .get_execution_plan_count(self)
+  .get_intermediate_data_type(self)
+  .get_io_data_type(self)
+  .get_name(self)
+  .get_plan_name_at_index(self, index)
+  .get_workspace_size(self)
+  .get_workspace_size_plan_at_index(self, index)
+  .hardswish(self, input, **common)
+  .hardswish_backward(self, loss, input, **common)
+  .identity(self, input, **common)
+  .leaky_relu(self, input, negative_slope=0.01, **common)
+  .leaky_relu_backward(self, loss, input, negative_slope=0.01, **common)
+  .mul(self, a, b, **common)
+  .plan
+  .plans
+  .relu(self, input, negative_slope=None, lower_clip=None, upper_clip=None, **common)
+  .relu_backward(self, loss, input, negative_slope=None, lower_clip=None, upper_clip=None, **common)
+  .select_plan(self, index)
+  .serialize(self)
+  .set_compute_data_type(self, data_type)
+  .set_intermediate_data_type(self, data_type)
+  .set_io_data_type(self, data_type)
+  .set_name(self, name)
+  .swish(self, input, swish_beta=None, **common)
+  .swish_backward(self, loss, input, swish_beta=None, **common)
+  .tensor(self, dim, stride=None, data_type=<DataType.NOT_SET: 'not_set'>, is_virtual=False, is_pass_by_value=False, *, name='', uid=None)
+  .tensor_like(self, template, name='')
+  .validate(self)
+torch_ext.graph.set_stream(handle, stream)
+torch_ext.graph.tensor()
+  .get_data_type(self)
+  .get_dim(self)
+  .get_is_pass_by_value(self)
+  .get_is_virtual(self)
+  .get_name(self)
+  .get_output(self)
+  .get_stride(self)
+  .get_uid(self)
+  .get_value(self)
+  .set_data_type(self, data_type)
+  .set_dim(self, dim)
+  .set_is_pass_by_value(self, is_by_value)
+  .set_is_virtual(self, is_virtual)
+  .set_name(self, name)
+  .set_output(self, is_output=True)
+  .set_stride(self, stride)
+  .set_uid(self, uid)
+  .set_value(self, value)
+torch_ext.dtypes.DataType: NOT_SET, HALF, BFLOAT16, FLOAT, DOUBLE, FP8_E4M3, FP8_E5M2, INT8, UINT8, INT32, INT64, BOOLEAN
+torch_ext.dtypes.Description(dtype, shape, strides, device, layout)
+torch_ext.dtypes.Layout: ROW_MAJOR, CHANNELS_LAST, COLUMN_MAJOR, STRIDED
+torch_ext.dtypes.cupy_type(x)
+torch_ext.dtypes.describe(array)
+torch_ext.dtypes.library_type(x)
+torch_ext.dtypes.numpy_type(x)
+torch_ext.dtypes.torch_type(x)""",
     )
 
 

@@ -87,3 +87,9 @@ def covers(tensor: torch.Tensor) -> bool:
     if tensor.is_cuda:
         return _covers_gpu(tensor.get_device())
     return tensor.is_cpu or tensor.is_meta
+
+
+def gpu_holding(address: int) -> int | None:
+    """The index of the GPU in whose memory an address lies, if there is one."""
+    index: int = -1 if CUDA_LIBRARY_PROBLEM else torch.ops.torch_ext._gpu_at(address)
+    return None if index < 0 else index

@@ -25,7 +25,7 @@ void lay_out(Problem& p, const Argument& a, const Argument& b, const Argument& r
   for (const int d : order) {
     if (result.sizes[d] == 1) continue;
     const auto stride = [&](const auto& pair) {
-      return pair.first->address && pair.second->sizes[d] > 1 ? pair.second->strides[d] : 0;
+      return pair.second->numel() > 1 && pair.second->sizes[d] > 1 ? pair.second->strides[d] : 0;
     };
     const int last = int(sizes.size()) - 1;
     const auto runs_on = [&](const auto& pair) {
@@ -59,7 +59,7 @@ std::string compute(const Request& request, Problem p, const Argument& a, const 
     argument.expect_device_of(result);
     if (size_of(argument.dtype()) > size_of(p.widest)) p.widest = argument.dtype();
     const auto broadcasts = [](int64_t size, int64_t whole) { return size == whole || size == 1; };
-    if (!std::ranges::equal(argument.sizes, result.sizes, broadcasts)) {
+    if (argument.numel() != 1 && !std::ranges::equal(argument.sizes, result.sizes, broadcasts)) {
       argument.expect_sizes(result.sizes);
     }
     const Argument other = argument.unless_updated_as(result);

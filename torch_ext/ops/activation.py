@@ -11,6 +11,9 @@ from torch_ext.ops.layout import empty_with_strides_of
 # An activation's code is its index, as in csrc/common/activation_kind.h.
 ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", "silu", "hardswish", "gelu")
 
+# Likewise for csrc/pointwise/problem.h.
+ARITHMETIC = ("copy", "add", "multiply", "gradient")
+
 # Those whose derivative can be read off their output as well as their input.
 CLAMPS = (ACTIVATIONS.index("relu"), ACTIVATIONS.index("relu6"))
 

@@ -1,0 +1,203 @@
+"""Binds a plan to the caller's buffers, and runs it."""
+
+import json
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ext import dtypes
+from torch_ext.graph import _memory
+from torch_ext.graph._errors import expected
+from torch_ext.graph._memory import Memory, View
+from torch_ext.graph._plan import Plan, memories_of
+from torch_ext.graph._tensor import tensor
+
+Calls = list[tuple[Callable[..., Any], list[Any]]]
+
+_MOST_REMEMBERED = 1024
+_VECTOR_BYTES = 16  # the alignment that plans assume
+
+
+class Port:
+    """A tensor that the variant pack must bind."""
+
+    def __init__(self, memory: Memory, device: torch.device, is_written: bool) -> None:
+        assert memory.port is not None
+        self.memory, self.tensor, self.is_written = memory, memory.port, is_written
+        self.uid = self.tensor.get_uid()
+        self.device = torch.device("cpu") if memory.on_host else device
+        self.dtype = dtypes.torch_type(self.tensor.get_data_type())
+        self.declared = (
+            tuple(self.tensor.get_dim()),
+            tuple(self.tensor.get_stride()),
+            self.dtype,
+            self.device,
+        )
+
+    def address_of(self, value: Any) -> int:
+        if value is None:
+            raise ValueError(expected("a binding in the variant pack", "none", self.tensor))
+        if _is_address(value):
+            return operator.index(value)
+        try:
+            found, address, is_read_only = dtypes._locate(value)
+        except TypeError as error:
+            reason = str(error).partition(": ")[2]
+            raise TypeError(f"torch_ext.graph: {self.tensor}: {reason}") from None
+        dim, stride, *_ = self.declared
+        is_in_order = found.shape != dim or dtypes._strides_agree(dim, found.strides, stride)
+        for what, declared, got in (
+            ("dim", list(dim), list(found.shape)),
+            ("stride", list(stride), list(stride if is_in_order else found.strides)),
+            ("data_type", self.tensor.get_data_type().name, found.dtype.name),
+            ("device", self.device, found.device),
+        ):
+            if declared != got:
+                raise ValueError(expected(f"{what} {declared} as declared", got, self.tensor))
+        if is_read_only and self.is_written:
+            raise ValueError(expected("a writable array", "a read-only one", self.tensor))
+        return address
+
+
+class Executable:
+    """Remembers the calls for each set of addresses, so that a repeat costs only the ops."""
+
+    def __init__(self, plan: Plan, device: torch.device, tensors: Sequence[tensor]) -> None:
+        self._plan, self._device = plan, device
+        self._known = {key: one for one in tensors for key in (one, one.get_uid())}
+        written = {view.memory for step in plan._steps for view in step.writes}
+        memories = dict.fromkeys(memory for step in plan._steps for memory in memories_of(step))
+        self.ports = [Port(memory, device, memory in written) for memory in memories if memory.port]
+        self._bound: dict[tuple[int, ...], Calls] = {}
+        self._borrowed: dict[tuple[Any, ...], Tensor] = {}
+
+    def run(self, pack: Mapping[Any, Any], workspace: Any) -> None:
+        addresses, written = [len(pack)], []
+        for port in self.ports:
+            value = pack.get(port.tensor)
+            if value is None:
+                value = pack.get(port.uid)
+            if type(value) is int:
+                addresses.append(value)
+                continue
+            is_tensor = isinstance(value, Tensor)
+            if (
+                is_tensor
+                and (value.shape, value.stride(), value.dtype, value.device) == port.declared
+            ):
+                addresses.append(value.data_ptr())
+            else:
+                addresses.append(port.address_of(value))
+            if is_tensor and port.is_written:
+                written.append(value)
+        addresses.append(self._workspace_address(workspace))
+        key = tuple(addresses)
+        calls = self._bound.get(key)
+        if calls is None:
+            self._check_keys(pack)
+            calls = _remember(self._bound, key, self._bind(key[1:-1], key[-1]))
+        for op, arguments in calls:
+            op(*arguments)
+        if written:
+            torch.autograd.graph.increment_version(written)
+
+    def _workspace_address(self, workspace: Any) -> int:
+        needed = self._plan.workspace_size
+        if type(workspace) is int:
+            return workspace if needed else 0
+        if workspace is None or _is_address(workspace):
+            return operator.index(workspace or 0) if needed else 0
+        if needed == 0:
+            return 0
+        if isinstance(workspace, Tensor) and workspace.is_contiguous():
+            size, address = workspace.nbytes, workspace.data_ptr()
+        else:
+            found, address, is_read_only = dtypes._locate(workspace)
+            if found.layout is dtypes.Layout.STRIDED or is_read_only:
+                raise ValueError(expected("a dense, writable workspace", "another kind"))
+            size = _memory.span_bytes(found.shape, found.strides, dtypes.torch_type(found.dtype))
+        if size < needed:
+            raise ValueError(expected(f"a workspace of {needed} bytes or more", size))
+        return address
+
+    def _check_keys(self, pack: Mapping[Any, Any]) -> None:
+        for key in pack:
+            if key not in self._known:
+                raise ValueError(expected("keys that are the graph's tensors or uids", repr(key)))
+            if self._known[key].get_is_virtual():
+                what = "set_output(True) on a result that is bound"
+                raise ValueError(expected(what, "a virtual one", self._known[key]))
+
+    def _bind(self, addresses: Sequence[int], workspace: int) -> Calls:
+        plan = self._plan
+        data = {
+            port.memory: self._borrow(
+                port.tensor, at, port.memory.size, port.device, port.dtype.itemsize
+            )
+            for port, at in zip(self.ports, addresses, strict=True)
+        }
+        scratch = self._borrow(
+            "workspace", workspace, plan.workspace_size, self._device, _VECTOR_BYTES
+        )
+        for port, address in zip(self.ports, addresses, strict=True):
+            if -port.memory.size < address - workspace < plan.workspace_size and port.memory.size:
+                raise ValueError(expected("memory of its own", "the workspace's", port.tensor))
+
+        def bytes_of(memory: Memory) -> Tensor:
+            if memory.is_temporary:
+                return scratch[memory.offset : memory.offset + memory.size]
+            return data[memory] if memory.held is None else memory.held
+
+        def tensor_of(view: View) -> Tensor:
+            return view.of(bytes_of(view.memory))
+
+        # Each op checks its own arguments before it writes, but a later one would be too late.
+        looks_ahead = len(plan._steps) > 1 or any(address % _VECTOR_BYTES for address in addresses)
+        calls: Calls = []
+        for step in plan._steps:
+            arguments = _memory.with_tensors(step.arguments, tensor_of)
+            if looks_ahead:
+                found = getattr(torch.ops.torch_ext, f"{step.op}_plan")(
+                    *arguments, (), plan._choice
+                )
+                if json.loads(found)["workspace_bytes"] > step.scratch.size:
+                    what = f"addresses aligned to {_VECTOR_BYTES} bytes, as its plan assumes"
+                    raise ValueError(expected(what, "others", step.label))
+            arguments += bytes_of(step.scratch) if step.scratch.size else None, plan._choice
+            calls.append((getattr(torch.ops.torch_ext, step.op).default.op, arguments))
+        return calls
+
+    def _borrow(
+        self, owner: object, address: int, size: int, device: torch.device, alignment: int
+    ) -> Tensor:
+        key = address, size, device, alignment
+        if (found := self._borrowed.get(key)) is not None:
+            return found
+        if size and address == 0:
+            raise ValueError(expected(f"the address of {size} bytes", "a null one", owner))
+        for byte in (address, address + size - 1) if size else ():
+            if (where := _memory.whereabouts(byte)) != str(device):
+                got = (
+                    f"address {address:#x}, which {'is' if byte == address else 'ends'} on {where}"
+                )
+                raise ValueError(expected(f"{size} bytes on {device}", got, owner))
+        if size and address % alignment:
+            raise ValueError(
+                expected(f"an address aligned to {alignment} bytes", hex(address), owner)
+            )
+        return _remember(self._borrowed, key, _memory.bytes_at(address, size, device))
+
+
+def _is_address(value: Any) -> bool:
+    """NumPy's integers count, and arrays of one integer do not."""
+    return hasattr(value, "__index__") and not hasattr(value, "__len__")
+
+
+def _remember(table: dict[Any, Any], key: Any, value: Any) -> Any:
+    if len(table) >= _MOST_REMEMBERED:
+        table.clear()
+    table[key] = value
+    return value
