@@ -39,8 +39,8 @@ clean:
 	touch $@
 
 # ninja decides which objects are stale. The stamp dates from the start, so an edit made during a
-# build counts as new.
-build/.built: .venv/.ready setup.py $(SOURCES)
+# build counts as new. The egg-info lets torch.compile find the backend from this folder.
+build/.built: .venv/.ready setup.py pyproject.toml $(SOURCES)
 	mkdir -p build && touch $@.started
-	$(BIN)/python setup.py build_ext --inplace
+	$(BIN)/python setup.py egg_info build_ext --inplace
 	mv $@.started $@

@@ -49,11 +49,12 @@ def forward_and_backward(
     return [output.detach(), *(torch.autograd.grad(output, leaves, gradient) if leaves else ())]
 
 
-def _verify(row: Row, arguments: Sequence[Tensor], gradient: Tensor) -> None:
+def verify(row: Row, arguments: Sequence[Tensor], gradient: Tensor) -> None:
     """Compares each element with stock in a wider dtype and the plain layout."""
     wide = torch.float64 if gradient.dtype == torch.float32 else torch.float32
     widened = [t.detach().to(wide).contiguous().requires_grad_(t.requires_grad) for t in arguments]
-    expected = forward_and_backward(row.stock, widened, gradient.to(wide).contiguous())
+    with torch.backends.cudnn.flags(enabled=False):  # which would first time its algorithms
+        expected = forward_and_backward(row.stock, widened, gradient.to(wide).contiguous())
     limits = torch.finfo(gradient.dtype)
     tolerance, subnormal_step = max(2 * limits.eps, 1e-3), limits.tiny * limits.eps
     for found, exact in zip(
@@ -70,7 +71,7 @@ def _measure(row: Row, device: str, compiles: bool) -> Record:
     count = sets_to_leave_cache(row.floor_bytes, device) if row.rotates else 1
     sets = [row.make_arguments() for _ in range(count)]
     gradients = [torch.randn_like(row.ours(*arguments)) for arguments in sets]
-    _verify(row, sets[0], gradients[0])
+    verify(row, sets[0], gradients[0])
 
     operators = {"ours": row.ours, "eager": row.stock}
     if compiles and row.compiles:

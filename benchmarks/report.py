@@ -15,8 +15,11 @@ import torch
 Record = dict[str, Any]
 
 
-def parse_arguments(description: str | None) -> argparse.Namespace:
+def parse_arguments(description: str | None, **numbers: str) -> argparse.Namespace:
+    """`numbers` are a benchmark's own options, with their help. Each defaults to 1."""
     parser = argparse.ArgumentParser(description=description)
+    for name, text in numbers.items():
+        parser.add_argument(f"--{name}", type=int, default=1, help=text)
     default_device = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device)
     parser.add_argument("--only", default="", metavar="REGEX", help="run the rows that match")

@@ -1,5 +1,6 @@
 """Compares an operator, element by element, with stock PyTorch in float64."""
 
+import collections
 import contextlib
 from dataclasses import dataclass, field
 
@@ -76,15 +77,27 @@ def poisoned_allocations():
         torch.use_deterministic_algorithms(False)
 
 
-def assert_close(ours, exact, stock=None, name="result"):
+@contextlib.contextmanager
+def kernel_ops():
+    """Yields a counter that afterwards holds the calls of our kernel ops."""
+    called = collections.Counter()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        yield called
+    names = (event.name for event in profile.events())
+    called.update(name.removeprefix("torch_ext::") for name in names if "torch_ext::_" in name)
+
+
+def assert_close(ours, exact, stock=None, name="result", roundings=1):
     """Allows one rounding of each element, plus twice stock's worst error in the same dtype.
 
     Stock's error counts within limits: by luck it can be none, and in places it is plain wrong.
+    Those limits grow with the `roundings` of a result that passes through several layers.
     """
     eps = torch.finfo(ours.dtype).eps
     ours, exact = ours.detach().to(exact.device, torch.float64), exact.detach().double()
     finite = exact[exact.isfinite()].abs()
     scale = max(finite.max().item(), 1.0) if finite.numel() else 1.0
+    scale *= roundings**2
     # Sums round in fp32. In float64 stock is the reference, so its own error cannot be seen.
     least = (512 * eps if eps < 1e-10 else 16 * torch.finfo(torch.float32).eps) * scale
     most = max(2 * eps * scale, 64 * least)
@@ -133,7 +146,7 @@ def upstream_gradient(case, arguments, device="cpu"):
     return gradient
 
 
-def check(case, device, dtype, layout=None, function=None, arguments=None):
+def check(case, device, dtype, layout=None, function=None, arguments=None, roundings=1):
     """Checks everything that one call computes, and that it leaves its inputs alone."""
     arguments = arguments or case.arguments(device, dtype, layout)
     before = copies(arguments, "cpu")
@@ -146,7 +159,7 @@ def check(case, device, dtype, layout=None, function=None, arguments=None):
 
     for name in exact:
         assert ours[name].dtype == stock[name].dtype, name
-        assert_close(ours[name], exact[name], stock[name], name)
+        assert_close(ours[name], exact[name], stock[name], name, roundings)
     for name in before.keys() - case.buffers:
         torch.testing.assert_close(
             arguments[name].cpu(), before[name], rtol=0, atol=0, equal_nan=True

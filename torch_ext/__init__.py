@@ -2,6 +2,8 @@
 
 from torch_ext import dtypes, functional, graph, nn, optim
 from torch_ext.fusion.accelerate import accelerate
+from torch_ext.fusion.explain import explain
+from torch_ext.fusion.revert import revert
 
-__all__ = ["accelerate", "dtypes", "functional", "graph", "nn", "optim"]
+__all__ = ["accelerate", "dtypes", "explain", "functional", "graph", "nn", "optim", "revert"]
 __version__ = "0.1.0"

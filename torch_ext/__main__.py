@@ -1,4 +1,4 @@
-"""The command line: `python -m torch_ext info`."""
+"""The command line: `python -m torch_ext info` and `python -m torch_ext bench MODEL`."""
 
 import argparse
 import platform
@@ -7,10 +7,10 @@ import sys
 import torch
 
 import torch_ext
-from torch_ext import _library
+from torch_ext import _bench, _library
 
 
-def _info() -> int:
+def _info(_: argparse.Namespace) -> int:
     built = _library.BUILD_INFO
     cuda = _library.CUDA_LIBRARY_PROBLEM or f"loaded, built with CUDA {built.get('cuda')}"
     lines = {
@@ -37,7 +37,12 @@ def _main() -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     summary = "show what is built and loaded; exit with 1 if a GPU is not covered"
     commands.add_parser("info", help=summary).set_defaults(run=_info)
-    return int(parser.parse_args().run())
+    summary = "time a timm or torchvision model: stock, compiled and ours"
+    bench = commands.add_parser("bench", help=summary, description=summary)
+    _bench.add_arguments(bench)
+    bench.set_defaults(run=_bench.main)
+    arguments = parser.parse_args()
+    return int(arguments.run(arguments))
 
 
 if __name__ == "__main__":

@@ -102,9 +102,13 @@ class Call {
     const Argument statistics(kOp, "statistics", tensor);
     statistics.expect_device_of(input).expect_sizes({2, p.channels});
     statistics.expect_dtype(p.dtype == DType::float64 ? ScalarType::Double : ScalarType::Float);
-    const View both = statistics.view();
-    p.mean = {both.data, both.dtype, both.c};
-    p.invstd = {static_cast<char*>(both.data) + both.n * size_of(both.dtype), both.dtype, both.c};
+    p.mean = statistics.view().row(0), p.invstd = statistics.view().row(1);
+  }
+
+  Tensor new_statistics() {
+    const Tensor tensor = input.allocate({2, p.channels}, {p.channels, 1}, accumulator_of(p.dtype));
+    set_statistics(tensor);
+    return tensor;
   }
 
   void import_moments(const OptionalTensor& tensor, bool one_set) {

@@ -79,7 +79,7 @@ class Channel {
     const double invstd = spread_.value(p.invstd);
     if (publishes) {
       export_moments(p, moments);
-      write(p.grad_weight, sums.second * invstd), write(p.grad_bias, sums.first);
+      write(p.grad_weight, moments.second * invstd), write(p.grad_bias, moments.first);
     }
     Coefficients<Scalar> result = saved(p);
     if (p.training) {

@@ -20,25 +20,18 @@ Results run_forward(Call& call, const OptionalTensor& residual, double eps, bool
   p.eps = {eps};
   p.residual = call.image("residual", residual);
   const Tensor output = call.new_image(p.output);
-  const Tensor statistics =
-      call.input.allocate({2, p.channels}, {p.channels, 1}, accumulator_of(p.dtype));
-  call.set_statistics(statistics);
+  const Tensor statistics = call.new_statistics();
   const Tensor mask = call.input.allocate_bytes(wants_mask ? p.mask_bytes() : 0);
   if (wants_mask) p.mask = static_cast<uint8_t*>(mask.data_ptr());
   call.run();
   return {output, statistics, mask};
 }
 
-Results train(Tensor input, OptionalTensor residual, OptionalTensor weight, OptionalTensor bias,
-              OptionalTensor running_mean, OptionalTensor running_var,
-              OptionalTensor counter_tensor, OptionalTensor moments, bool cumulative,
-              double momentum, double eps, int64_t activation, double negative_slope,
-              bool wants_mask) {
-  Call call(input);
+void prepare_training(Call& call, const OptionalTensor& running_mean,
+                      const OptionalTensor& running_var, const OptionalTensor& counter_tensor,
+                      bool cumulative, double momentum) {
   Problem& p = call.p;
   p.training = true;
-  call.set_affine(weight, bias, activation, negative_slope);
-  call.import_moments(moments, false);
   const Argument mean = call.vector("running_mean", running_mean);
   const Argument var = call.vector("running_var", running_var);
   const Argument counter(kOp, "num_batches_tracked", counter_tensor);
@@ -50,7 +43,36 @@ Results train(Tensor input, OptionalTensor residual, OptionalTensor weight, Opti
   p.next_mean = p.running_mean, p.next_var = p.running_var;
   p.counter = static_cast<int64_t*>(counter.data);
   p.cumulative = cumulative, p.momentum = {momentum};
+}
+
+Results train(Tensor input, OptionalTensor residual, OptionalTensor weight, OptionalTensor bias,
+              OptionalTensor running_mean, OptionalTensor running_var, OptionalTensor counter,
+              OptionalTensor moments, bool cumulative, double momentum, double eps,
+              int64_t activation, double negative_slope, bool wants_mask) {
+  Call call(input);
+  call.set_affine(weight, bias, activation, negative_slope);
+  call.import_moments(moments, false);
+  prepare_training(call, running_mean, running_var, counter, cumulative, momentum);
   return run_forward(call, residual, eps, wants_mask);
+}
+
+// The first pass alone, for a convolution that normalises as it loads. The weight and the bias are
+// only checked, so that nothing is updated if they are wrong.
+Tensor measure(Tensor input, OptionalTensor weight, OptionalTensor bias,
+               OptionalTensor running_mean, OptionalTensor running_var, OptionalTensor counter,
+               bool training, bool cumulative, double momentum, double eps) {
+  Call call(input);
+  call.set_affine(weight, bias, 0, 0);
+  if (training) {
+    prepare_training(call, running_mean, running_var, counter, cumulative, momentum);
+  } else {
+    call.set_running(call.vector("running_mean", running_mean),
+                     call.vector("running_var", running_var));
+  }
+  call.p.eps = {eps};
+  const Tensor statistics = call.new_statistics();
+  call.run();
+  return statistics;
 }
 
 Results infer(Tensor input, OptionalTensor residual, OptionalTensor weight, OptionalTensor bias,
@@ -90,9 +112,8 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, Optio
     mask.expect_device_of(call.input).expect_sizes({p.mask_bytes()}).expect_workspace(0);
     p.mask = static_cast<uint8_t*>(mask.data);
   }
-  if ((needs & 4 && !weight) || (needs & 8 && !bias) || (needs & 12 && moments)) {
-    fail(kOp,
-         "expected a parameter, and no moments, for each parameter gradient, got needs=", needs);
+  if ((needs & 4 && !weight) || (needs & 8 && !bias)) {
+    fail(kOp, "expected a parameter for each parameter gradient, got needs=", needs);
   }
   p.grad_output = call.image("grad_output", grad_output);
   p.residual = call.image("residual", residual);
@@ -131,6 +152,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       "_batch_norm_infer(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, "
       "Tensor? running_mean, Tensor? running_var, float eps, int activation, "
       "float negative_slope, bool wants_mask) -> (Tensor, Tensor, Tensor)");
+  library.def(
+      "_batch_norm_measure(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, "
+      "Tensor(b!)? running_var, Tensor(c!)? num_batches_tracked, bool training, bool cumulative, "
+      "float momentum, float eps) -> Tensor");
   library.def("_batch_norm_moments(Tensor input) -> Tensor");
   library.def(
       "_batch_norm_backward(Tensor grad_output, Tensor input, Tensor? residual, Tensor? weight, "
@@ -144,6 +169,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
 TORCH_EXT_KERNELS(library) {
   library.impl("_batch_norm_train", TORCH_BOX(&train));
   library.impl("_batch_norm_infer", TORCH_BOX(&infer));
+  library.impl("_batch_norm_measure", TORCH_BOX(&measure));
   library.impl("_batch_norm_moments", TORCH_BOX(&local_moments));
   library.impl("_batch_norm_backward", TORCH_BOX(&backward));
   library.impl("_batch_norm_plan", TORCH_BOX(&plan));

@@ -91,7 +91,7 @@ class Forward {
       UNROLL for (int i = 0; i < V; ++i) z[i] += residual[i];
       if (p_.mask) write_mask(chunk, z);
     }
-    activate<Scalar>(p_.activation, z);
+    activate<Scalar, kIsCoarse<T>>(p_.activation, z);
     output_.store(chunk, z);
   }
 
@@ -214,7 +214,7 @@ class Backward {
         read_staged<T>(slot, 2, residual);
         UNROLL for (int i = 0; i < V; ++i) z[i] = p_.gated ? residual[i] : z[i] + residual[i];
       }
-      activate_backward<Scalar>(p_.activation, z, g);
+      activate_backward<Scalar, kIsCoarse<T>>(p_.activation, z, g);
     }
   }
 

@@ -9,14 +9,44 @@
 namespace torch_ext {
 
 template <typename V>
-HOST_DEVICE V clamp_0_6(V x) {
-  const V zero{}, six = zero + 6;
-  return x < zero ? zero : x > six ? six : x;
+KERNEL_CODE V at_least(V x, V bound) {
+  return x < bound ? bound : x;
+}
+
+template <typename V>
+KERNEL_CODE V at_most(V x, V bound) {
+  return x > bound ? bound : x;
+}
+
+template <typename V>
+KERNEL_CODE V clamp_0_6(V x) {
+  return at_most(at_least(x, V{}), V{} + 6);
+}
+
+// With kRough, a GPU's SiLU takes one special function and not two. That errs by up to |x| / 4096.
+template <bool kRough, typename V>
+KERNEL_CODE V silu(V x) {
+  if constexpr (kRough) {
+    return fmaf(0.5f * x, rough_tanh(0.5f * x), 0.5f * x);
+  } else {
+    return x * sigmoid(x);
+  }
+}
+
+template <bool kRough, typename V>
+KERNEL_CODE V silu_slope(V x) {
+  V s;
+  if constexpr (kRough) {
+    s = fmaf(0.5f, rough_tanh(0.5f * x), 0.5f);
+  } else {
+    s = sigmoid(x);
+  }
+  return s * (1 + x * (1 - s));
 }
 
 // Replaces each of `values`, an array or a span, by its activation. The switch stays outside the
 // element loop.
-template <typename Scalar, typename Values>
+template <typename Scalar, bool kRough = false, typename Values>
 HOST_DEVICE void activate(const Activation& activation, Values&& values) {
   using V = std::remove_reference_t<decltype(values[0])>;
   const auto each = [&](auto function) {
@@ -25,12 +55,12 @@ HOST_DEVICE void activate(const Activation& activation, Values&& values) {
   const V zero{};
   switch (activation.kind) {
     case Activation::none: break;
-    case Activation::relu: each([&](V x) { return x < zero ? zero : x; }); break;
+    case Activation::relu: each([&](V x) { return at_least(x, zero); }); break;
     case Activation::relu6: each([](V x) { return clamp_0_6(x); }); break;
     case Activation::leaky_relu:
       each([&, slope = activation.slope<Scalar>()](V x) { return x > zero ? x : x * slope; });
       break;
-    case Activation::silu: each([](V x) { return x * sigmoid(x); }); break;
+    case Activation::silu: each([](V x) { return silu<kRough>(x); }); break;
     case Activation::hardswish:
       each([](V x) { return x * clamp_0_6(x + 3) * Scalar(1.0 / 6); });
       break;
@@ -39,7 +69,7 @@ HOST_DEVICE void activate(const Activation& activation, Values&& values) {
 }
 
 // Multiplies each of `gradients` by the activation's derivative at the matching one of `inputs`.
-template <typename Scalar, typename Inputs, typename Gradients>
+template <typename Scalar, bool kRough = false, typename Inputs, typename Gradients>
 HOST_DEVICE void activate_backward(const Activation& activation, const Inputs& inputs,
                                    Gradients&& gradients) {
   using V = std::remove_reference_t<decltype(gradients[0])>;
@@ -52,17 +82,12 @@ HOST_DEVICE void activate_backward(const Activation& activation, const Inputs& i
     case Activation::none: break;
     case Activation::relu: each([&](V x, V g) { return x <= zero ? zero : g; }); break;
     case Activation::relu6:
-      each([&](V x, V g) { return x <= zero ? zero : x >= zero + 6 ? zero : g; });
+      each([&](V x, V g) { return (x <= zero) | (x >= zero + 6) ? zero : g; });
       break;
     case Activation::leaky_relu:
       each([&, slope = activation.slope<Scalar>()](V x, V g) { return x > zero ? g : g * slope; });
       break;
-    case Activation::silu:
-      each([](V x, V g) {
-        const V s = sigmoid(x);
-        return g * s * (1 + x * (1 - s));
-      });
-      break;
+    case Activation::silu: each([](V x, V g) { return g * silu_slope<kRough>(x); }); break;
     case Activation::hardswish:
       each([&](V x, V g) {
         return x <= zero - 3 ? zero : x >= zero + 3 ? g : g * (x * Scalar(1.0 / 3) + Scalar(0.5));

@@ -20,6 +20,8 @@ struct Activation {
     return {Kind(code), float(negative_slope), negative_slope};
   }
 
+  HOST_DEVICE static constexpr bool clamps(Kind kind) { return kind == relu || kind == relu6; }
+
   HOST_DEVICE explicit operator bool() const { return kind != none; }
 
   template <typename Scalar>

@@ -147,6 +147,46 @@ DEVICE float square_root(float x) {
   return x;
 }
 
+// Within 2^-11 of its result.
+DEVICE float rough_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Whether rounding to T dwarfs the error of that function.
+template <typename T>
+constexpr bool kIsCoarse = std::is_same_v<T, BFloat16>;
+
+// One instruction each, with NaN passing through.
+DEVICE float at_least(float x, float bound) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(bound));
+  return x;
+}
+DEVICE float at_most(float x, float bound) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(bound));
+  return x;
+}
+
+template <typename T>
+DEVICE uint32_t pair_at_least(uint32_t pair, uint32_t bounds) {
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(bounds));
+  } else {
+    asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(bounds));
+  }
+  return pair;
+}
+
+template <typename T>
+DEVICE uint32_t pair_at_most(uint32_t pair, uint32_t bounds) {
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(bounds));
+  } else {
+    asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(bounds));
+  }
+  return pair;
+}
+
 DEVICE double square_root(double x) { return sqrt(x); }
 DEVICE double reciprocal(double x) { return 1 / x; }
 DEVICE float exponential(float x) { return power_of_two(x * 1.44269504f); }

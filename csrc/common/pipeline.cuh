@@ -22,7 +22,14 @@ class Pipeline {
   // Waits, with the whole block, for the oldest item, and reuses the stage of the one before it.
   template <typename Load>
   DEVICE const char* next(Load load) {
+    return next(load, [](char*) {});
+  }
+
+  // Before the others see the item, `prepare(stage)` may change what this thread copied of it.
+  template <typename Load, typename Prepare>
+  DEVICE const char* next(Load load, Prepare prepare) {
     await_copies<kStages - 2>();
+    prepare(ring_ + (head_ + 1) % kStages * stage_bytes_);
     __syncthreads();
     refill(load);
     return ring_ + head_ * stage_bytes_;

@@ -52,12 +52,6 @@ DEVICE T* stepped(T* global, uint32_t bytes, uint32_t count) {
   return global;
 }
 
-// Within 2^-11 of its result.
-DEVICE float rough_tanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 // Starts a copy of the first `bytes` of a 16-byte chunk; the rest becomes zero.
 DEVICE void copy_async_prefix(void* shared, const void* global, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),

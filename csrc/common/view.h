@@ -17,6 +17,11 @@ struct View {
     return image * n + channel * c + row * h + column * w;
   }
 
+  // One row of a matrix, as a vector.
+  View row(int index) const {
+    return {static_cast<char*>(data) + index * n * size_of(dtype), dtype, c};
+  }
+
   template <typename T>
   HOST_DEVICE T* at(int64_t image, int64_t channel, int64_t row = 0, int64_t column = 0) const {
     return static_cast<T*>(data) + offset(image, channel, row, column);

@@ -11,6 +11,7 @@
 #include "depthwise/plan.h"
 
 #include "common/activation.h"
+#include "depthwise/cpu_norms.h"
 
 namespace torch_ext::depthwise {
 namespace {
@@ -40,6 +41,7 @@ class Worker {
       : p_(p),
         plan_(plan),
         entries_(p.taps() + 1),
+        norms_(p),
         input_columns_(read_by(p.w, {0, p.w.output})),
         gradient_columns_(reading(p.w, {0, p.w.input}, {0, p.w.output})) {
     list_taps();
@@ -60,6 +62,7 @@ class Worker {
         }
       }
     };
+    norms_.begin_task(first, last);
     if (std::exchange(loaded_channel_, first) != first) {
       parameters_.resize(ceil_div(last - first, kLanes<T>) * p_.multiplier * entries_);
       for_each_filter(kLanes<T>, [&](const Filter& filter) { load_filter(filter); });
@@ -76,6 +79,7 @@ class Worker {
       });
     }
 
+    norms_.end_task(slot);
     if (gradients_.empty()) return;
     for_each_filter(kLanes<T>, [&](const Filter& filter) {
       Acc<T>* sums = p_.partial_sums<Acc<T>>(slot, out_channel(filter));
@@ -91,6 +95,7 @@ class Worker {
     int64_t index;  // into parameters_ and gradients_, where its layers follow one another
 
     int layers() const { return ceil_div(lanes, kLanes<T>); }
+    int channel_of(int layer) const { return channel + layer * kLanes<T>; }
   };
 
   // Inputs whose coordinates agree modulo the stride meet the same taps, so the gradient of each
@@ -156,12 +161,21 @@ class Worker {
       for (int s = 0; s < p_.w.filter; ++s) append(p_.weight, r, s);
     }
     append(p_.bias, 0, 0);
+    if (p_.after) norms_.fold(filter.channel, std::span(&parameters_[filter.index], entries_));
   }
 
   void stage_inputs(const Filter& filter, int64_t image, Interval rows) {
     if (filter.copy > 0) return;
     inputs_.cover(filter.layers(), read_by(p_.h, rows), input_columns_);
     inputs_.read(input_slab(p_.input, filter, image));
+    if (!p_.before) return;
+    const Interval inside = read_by(p_.h, rows).clipped(p_.h.input);
+    const size_t width = input_columns_.clipped(p_.w.input).size();
+    for (int layer = 0; layer < filter.layers() && width > 0; ++layer) {
+      for (int64_t row = inside.begin; row < inside.end; ++row) {
+        norms_.normalize(filter.channel_of(layer), {inputs_.at(layer, row, 0), width});
+      }
+    }
   }
 
   // Where the window of each output in `rows` starts.
@@ -181,7 +195,9 @@ class Worker {
       const V* const weights = &parameters_[filter.index + layer * entries_];
       kernel(taps_, weights, weights + p_.taps(), windows(layer, rows),
              {results, outputs_.pitch(), 1}, rows.size(), p_.w.output);
-      activate<Acc<T>>(p_.activation, std::span(results, rows.size() * p_.w.output));
+      const std::span band(results, rows.size() * p_.w.output);
+      activate<Acc<T>>(p_.activation, band);
+      if (p_.moments) norms_.add_outputs(filter.channel_of(layer), band);
     }
     outputs_.write(output_slab(p_.output, filter, image));
   }
@@ -226,6 +242,16 @@ class Worker {
                        ceil_div(w.input - phase.column, w.stride));
       }
     }
+    if (p_.before) {
+      raw_inputs_.cover(filter.layers(), rows, {0, w.input});
+      raw_inputs_.read(input_slab(p_.input, filter, image));
+      const size_t count = rows.size() * w.input;
+      for (int layer = 0; layer < filter.layers(); ++layer) {
+        norms_.add_gradients(filter.channel_of(layer),
+                             {raw_inputs_.at(layer, rows.begin, 0), count},
+                             {input_gradients_.at(layer, rows.begin, 0), count});
+      }
+    }
     if (filter.copy == p_.multiplier - 1) {
       input_gradients_.write(input_slab(p_.grad_input, filter, image));
     }
@@ -234,12 +260,13 @@ class Worker {
   const Problem& p_;
   const Plan& plan_;
   const int64_t entries_;
+  Norms<T> norms_;
   std::vector<V> parameters_, gradients_;
   const Interval input_columns_, gradient_columns_;
   int loaded_channel_ = -1;
   std::vector<Tap> taps_;
   std::vector<Phase> phases_;
-  Panel<T> inputs_, outputs_, input_gradients_;
+  Panel<T> inputs_, raw_inputs_, outputs_, input_gradients_;
 };
 
 template <typename T>
@@ -279,6 +306,7 @@ void run(const Problem& p, const Plan& plan, const Device&) {
     });
     if (p.needs_parameter_gradients()) finish_parameter_gradients<T>(p, plan.partials);
   });
+  if (p.moments) finish_moments(p, plan.partials);
 }
 
 }  // namespace torch_ext::depthwise

@@ -5,6 +5,7 @@
 #include "depthwise/problem.h"
 
 #include "common/activation.h"
+#include "depthwise/norm.h"
 
 namespace torch_ext::depthwise {
 
@@ -45,6 +46,10 @@ DEVICE void write_output(const Problem& p, int image, int channel, int row, int 
         if (image + i < p.batch) sums[i] += weight * widen(x[i * p.input.n]);
       }
     }
+  }
+  if (p.after) {
+    const Affine<Acc<T>> norm = read_norm<T>(p.after, channel);
+    UNROLL for (Acc<T>& sum : sums) sum = (sum - norm.mean) * norm.scale + norm.bias;
   }
   activate<Acc<T>>(p.activation, sums);
   UNROLL for (int i = 0; i < kImages; ++i) {
@@ -103,7 +108,8 @@ __device__ __noinline__ void mend_target(const Problem& p, int image, int channe
   write_target<T, kBackward, 1>(p, image, channel, row, column);
 }
 
-// Copies the filter and bias of `count` channels to shared memory, as [channel][K * K + 1].
+// Copies the filter and bias of `count` channels to shared memory, as [channel][K * K + 1]. The
+// norm after the convolution is folded into them.
 template <typename T, int K>
 DEVICE const float* stage_filters(const Problem& p, int first_channel, int count, char* shared) {
   float* filters = reinterpret_cast<float*>(shared);
@@ -125,6 +131,15 @@ DEVICE const float* stage_filters(const Problem& p, int first_channel, int count
       const int i = first + j * blockDim.x;
       if (i < entries) filters[i] = rounded<T>(values[j].value(view_of(i)));
     }
+  }
+  __syncthreads();
+  if (!p.after) return filters;
+  for (int i = threadIdx.x; i < min(count, p.channels - first_channel); i += blockDim.x) {
+    const Affine<float> norm = read_norm<T>(p.after, first_channel + i);
+    float* const filter = filters + i * (K * K + 1);
+#pragma unroll 1
+    for (int tap = 0; tap < K * K; ++tap) filter[tap] *= norm.scale;
+    filter[K * K] = (filter[K * K] - norm.mean) * norm.scale + norm.bias;
   }
   __syncthreads();
   return filters;

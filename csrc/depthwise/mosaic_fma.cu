@@ -3,10 +3,15 @@
 // A block streams down a tile of the mosaic. Its threads lie across the channels first and then
 // across a few strips of columns. Rows arrive through a ring in shared memory with their padding
 // already in place, so the inner loop has no bounds checks. Results go straight to global memory.
+//
+// With kNormed, the kernels also do the work of the batch norms on either side. Forward, a thread
+// normalises the chunks that it copied, before the block sees them. Backward, it normalises its own
+// strip in registers, where it also needs the activation's slope.
 #include "common/launch.cuh"
 #include "common/pipeline.cuh"
 #include "depthwise/kernels.h"
 #include "depthwise/mosaic.cuh"
+#include "depthwise/norm.cuh"
 #include "depthwise/walk_fma.cuh"
 
 namespace torch_ext::depthwise {
@@ -76,6 +81,24 @@ class RowLoader {
     });
   }
 
+  // Applies the norm and its activation to what this thread loaded for a step, but for padding.
+  DEVICE void normalize_step(const MosaicBlock& block, int step, const float* table,
+                             char* shared) const {
+    const InputNorm<T, 16 / sizeof(T)> norm(table + channel_ - block.first_channel, plan_.channels);
+    with_known_kind(p_.input_activation, [&]<Activation::Kind kKind>(const Activation& activation) {
+#pragma unroll 1
+      for (int row = 0; row < kScale; ++row, shared += row_bytes_) {
+        const MosaicIndex index = row_of(plan_, plan_.source, block, kScale * step + row);
+        if (!index.is_inside(plan_.mosaic.down, plan_.source.height)) continue;
+        UNROLL for (int i = 0; i < kChunks; ++i) {
+          const int place = (threadIdx.x + i * blockDim.x) * 16;
+          if (i >= kWidth / kPixelsPerPass && place >= row_bytes_) break;
+          if (offsets_[i] >= 0) norm.template apply<kKind>(activation, shared + place);
+        }
+      }
+    });
+  }
+
  private:
   static constexpr int kPixelsPerPass = 16 / (V * sizeof(T));  // by the threads of one strip
   static constexpr int kChunks =
@@ -115,6 +138,10 @@ class Strip {
     }
   }
 
+  DEVICE auto has_column() const {
+    return [this](int column) { return offsets_[column] >= 0; };
+  }
+
   DEVICE bool row_is_inside() const { return cursor_.is_inside(); }
   DEVICE void next_row() { cursor_.advance(); }
 
@@ -131,28 +158,50 @@ class Strip {
   int offsets_[kPixels];
 };
 
-template <typename T, int K, int S>
+// Shared memory holds the filters, the norm's table and the ring.
+template <int K, bool kNormed>
+struct Shared {
+  float* const norm;
+  char* const ring;
+
+  DEVICE explicit Shared(const Plan& plan)
+      : norm(reinterpret_cast<float*>(shared_memory() + filter_bytes(plan.channels, K))),
+        ring(reinterpret_cast<char*>(norm) + kNormed * norm_bytes(plan.channels)) {}
+
+  // Returns the filter of the block's `channel`.
+  template <typename T>
+  DEVICE const float* fill(const Problem& p, const Plan& plan, const MosaicBlock& block,
+                           int channel) const {
+    if (kNormed) InputNorm<T, 1>::stage(p, block.first_channel, plan.channels, norm);
+    return stage_filters<T, K>(p, block.first_channel, plan.channels, shared_memory()) +
+           channel * (K * K + 1);
+  }
+};
+
+template <typename T, int K, int S, bool kNormed>
 __global__ void __maxnreg__(MosaicFma(sizeof(T), K, S, false).registers)
     mosaic_fma_forward(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
   constexpr MosaicFma kTile(sizeof(T), K, S, false);
   constexpr int V = kTile.lanes, kColumns = kTile.columns;
   using Walker = ForwardWalker<K, S, kColumns, V>;
   const MosaicBlock block(plan, plan.mosaic.strips * kColumns);
+  const Shared<K, kNormed> shared(plan);
   const int steps = block.rows.size() + Walker::kDepth - 1;
 
   RowLoader<T, V, S, S * kColumns, K - S> input(p, p.input, plan, plan.source, block);
-  Pipeline<kTile.kStages> ring(shared_memory() + filter_bytes(plan.channels, K), plan.stage_bytes,
-                               steps);
+  Pipeline<kTile.kStages> ring(shared.ring, plan.stage_bytes, steps);
   const auto load = [&](char* stage) { input.load_step(stage); };
   ring.start(load);
   Strip<T, V, 1, kColumns> strip(p, p.output, plan, block);
   Walker walker;
-  walker.load_filter(stage_filters<T, K>(p, block.first_channel, plan.channels, shared_memory()) +
-                     strip.channel * (K * K + 1));
+  walker.load_filter(shared.template fill<T>(p, plan, block, strip.channel));
+  Tallies<T, V> tallies;
 
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    const char* stage = ring.next(load);
+    const char* stage = ring.next(load, [&](char* fresh) {
+      if (kNormed && p.before) input.normalize_step(block, step, shared.norm, fresh);
+    });
     UNROLL for (int j = 0; j < S; ++j) {
       float x[Walker::kSpan * V];
       strip.template read<S * kColumns>(stage + j * input.row_bytes(), x);
@@ -160,15 +209,20 @@ __global__ void __maxnreg__(MosaicFma(sizeof(T), K, S, false).registers)
     }
     if (step < Walker::kDepth - 1) continue;
     if (strip.row_is_inside()) {
-      if (p.activation) activate<float>(p.activation, walker.finished());
+      if (p.activation) activate<float, kIsCoarse<T>>(p.activation, walker.finished());
       strip.write(walker.finished());
+      if (kNormed && p.moments) tallies.add_outputs(walker.finished(), strip.has_column());
     }
     strip.next_row();
   }
+
+  if (!kNormed || !p.moments) return;
+  admit_next_kernel();
+  tallies.write(p, block.partial, block.first_channel, plan.channels, shared.norm, shared.ring);
 }
 
 // All three gradients in one pass over the input, the output gradient and the input gradient.
-template <typename T, int K, int S>
+template <typename T, int K, int S, bool kNormed>
 __global__ void __maxnreg__(MosaicFma(sizeof(T), K, S, true).registers)
     mosaic_fma_backward(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
   constexpr MosaicFma kTile(sizeof(T), K, S, true);
@@ -176,22 +230,24 @@ __global__ void __maxnreg__(MosaicFma(sizeof(T), K, S, true).registers)
   using Walker = BackwardWalker<K, S, kColumns, V>;
   constexpr int kLeadIn = Walker::kDepth - 1;
   const MosaicBlock block(plan, plan.mosaic.strips * kColumns);
+  const Shared<K, kNormed> shared(plan);
   const int steps = block.rows.size() + kLeadIn;
-  char* const stages = shared_memory() + filter_bytes(plan.channels, K);
 
   RowLoader<T, V, 1, kColumns, kLeadIn> grad_output(p, p.grad_output, plan, plan.source, block);
   RowLoader<T, V, S, S * kColumns, 0> input(p, p.input, plan, plan.target, block);
-  Pipeline<kTile.kStages> ring(stages, plan.stage_bytes, steps);
+  Pipeline<kTile.kStages> ring(shared.ring, plan.stage_bytes, steps);
   int loaded = 0;
   const auto load = [&](char* stage) {
     grad_output.load_step(stage);
-    if (loaded++ >= kLeadIn && p.grad_weight) input.load_step(stage + grad_output.row_bytes());
+    if (loaded++ >= kLeadIn && (kNormed || p.grad_weight)) {
+      input.load_step(stage + grad_output.row_bytes());
+    }
   };
   ring.start(load);
   Strip<T, V, S, Walker::kInputs> strip(p, p.grad_input, plan, block);
   Walker walker;
-  walker.load_filter(stage_filters<T, K>(p, block.first_channel, plan.channels, shared_memory()) +
-                     strip.channel * (K * K + 1));
+  walker.load_filter(shared.template fill<T>(p, plan, block, strip.channel));
+  Tallies<T, V> tallies;
 
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
@@ -201,23 +257,31 @@ __global__ void __maxnreg__(MosaicFma(sizeof(T), K, S, true).registers)
     if (p.grad_bias) walker.add_bias_gradient();
     UNROLL for (int j = 0; j < S; ++j, strip.next_row()) {
       if (!strip.row_is_inside()) continue;
-      float row[Walker::kInputs * V];
-      if (p.grad_input) {
-        walker.input_gradient(j, row);
-        strip.write(row);
+      const char* const inputs = stage + grad_output.row_bytes() + j * input.row_bytes();
+      float x[Walker::kInputs * V], dx[Walker::kInputs * V];
+      if (kNormed || p.grad_input) {
+        walker.input_gradient(j, dx);
+        if constexpr (kNormed) {
+          strip.template read<S * kColumns>(inputs, x);
+          const InputNorm<T, V> norm(shared.norm + strip.channel, plan.channels);
+          tallies.add_gradients(p, norm, x, dx, strip.has_column());
+        }
+        strip.write(dx);
       }
       if (p.grad_weight) {
-        strip.template read<S * kColumns>(stage + grad_output.row_bytes() + j * input.row_bytes(),
-                                          row);
-        walker.add_weight_gradient(j, row);
+        if (!kNormed) strip.template read<S * kColumns>(inputs, x);
+        walker.add_weight_gradient(j, x);
       }
     }
   }
 
+  if (kNormed || p.needs_parameter_gradients()) admit_next_kernel();
+  if constexpr (kNormed) {
+    tallies.write(p, block.partial, block.first_channel, plan.channels, shared.norm, shared.ring);
+  }
   if (!p.needs_parameter_gradients()) return;
-  admit_next_kernel();
   walker.write_partial(p, block.partial, block.first_channel, plan.channels, plan.mosaic.strips,
-                       stages,
+                       shared.ring,
                        [&](int group, int member) { return member * (plan.channels / V) + group; });
 }
 
@@ -227,10 +291,13 @@ void run_mosaic_fma(const Problem& p, const Plan& plan, const Device& device) {
   const Grid grid{plan.blocks, plan.threads, plan.shared_bytes};
   dispatch_fma(p, [&]<typename T, typename Filter, typename Stride>(T, Filter, Stride) {
     constexpr int K = Filter::value, S = Stride::value;
-    if constexpr (!mosaic_uses_mma(sizeof(T), K, S)) {
-      if (p.backward) return launch<mosaic_fma_backward<T, K, S>>(device, grid, p, plan);
-      launch<mosaic_fma_forward<T, K, S>>(device, grid, p, plan);
-    }
+    dispatch_value<false, true>(p.is_normed(), [&]<typename Normed>(Normed) {
+      if constexpr (!mosaic_uses_mma(sizeof(T), K, S)) {
+        constexpr bool kNormed = Normed::value && K <= MosaicFma::kWidestNormed;
+        if (p.backward) return launch<mosaic_fma_backward<T, K, S, kNormed>>(device, grid, p, plan);
+        launch<mosaic_fma_forward<T, K, S, kNormed>>(device, grid, p, plan);
+      }
+    });
   });
 }
 

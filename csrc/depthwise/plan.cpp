@@ -100,8 +100,9 @@ struct Walk {
 };
 
 int64_t partial_bytes(const Problem& p) {
-  if (!p.needs_parameter_gradients()) return 0;
-  return int64_t(p.out_channels()) * (p.taps() + 1) * size_of(accumulator_of(p.dtype));
+  const int64_t tallies = p.moments ? p.channels * sizeof(Tally<double>) : 0;
+  if (!p.needs_parameter_gradients()) return tallies;
+  return tallies + int64_t(p.out_channels()) * (p.taps() + 1) * size_of(accumulator_of(p.dtype));
 }
 
 struct Split {
@@ -212,8 +213,9 @@ Plan plan_mosaic_fma(const Problem& p, const Layout& layout, const DeviceLimits&
                  .channels = channels,
                  .mosaic = {.strips = strips}};
       const int parked = p.backward * block.threads * parked_pitch(tile.lanes, walk.filter) * 4;
-      block.shared_bytes =
-          filter_bytes(channels, walk.filter) + std::max(block.stages * block.stage_bytes, parked);
+      block.shared_bytes = filter_bytes(channels, walk.filter) +
+                           p.is_normed() * norm_bytes(channels) +
+                           std::max(block.stages * block.stage_bytes, parked);
       if (block.threads > kMosaicFmaMostThreads || block.shared_bytes > limits.shared_per_block)
         break;
       consider_mosaics(best, block, p, layout, strips * tile.columns, tile.registers, limits);
@@ -366,7 +368,7 @@ Plan plan_square(const Problem& p, const DeviceLimits& limits, int64_t choice) {
   if (!layout.pixels && !layout.planes) return {};
   return memoize(std::to_array<int64_t>({p.batch, p.channels, p.h.input, p.w.input, p.h.filter,
                                          p.h.stride, p.h.pad, p.w.pad, size_of(p.dtype), p.backward,
-                                         p.needs_parameter_gradients(), layout.pixels,
+                                         partial_bytes(p), p.is_normed(), layout.pixels,
                                          layout.aligned, layout.paired, layout.image_span,
                                          limits.multiprocessors, limits.shared_per_block, choice}),
                  [&] {
@@ -378,6 +380,7 @@ Plan plan_square(const Problem& p, const DeviceLimits& limits, int64_t choice) {
 
 Plan plan_gpu(const Problem& p, const DeviceLimits& limits, int64_t choice) {
   if (const Plan plan = plan_square(p, limits, choice); plan.stages > 0) return plan;
+  if (p.after) return plan_general(p, limits);  // the other kernels do not fold a norm
   if (const Plan plan = plan_unit_stride(p, limits); plan.stages > 0) return plan;
   return plan_general(p, limits);
 }

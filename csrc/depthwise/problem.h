@@ -24,6 +24,30 @@ struct Slide {
         lead(backward ? axis.reach() - 1 - axis.pad : axis.pad) {}
 };
 
+// A batch norm beside the convolution. It is absent unless it has a mean.
+struct Norm {
+  View mean, spread, weight, bias;
+  double eps = 0;
+  bool spread_is_variance = false;  // and not the inverse standard deviation
+
+  HOST_DEVICE explicit operator bool() const { return bool(mean); }
+};
+
+// Sums over a part of a channel, for a norm. Forward: of y - pivot and of its square. Backward: of
+// the gradient g of the norm's output and of g * (x - mean), with no count and no pivot.
+template <typename Value>
+struct alignas(sizeof(Value) < 16 ? 16 : sizeof(Value)) Tally {
+  Value count, pivot, first, second;
+
+  HOST_DEVICE void operator+=(const Tally& other) {
+    pivot = count == 0 ? other.pivot : pivot;
+    const Value distance = other.count == 0 ? Value{} : other.pivot - pivot;
+    second += other.second + distance * (2 * other.first + other.count * distance);
+    first += other.first + other.count * distance;
+    count += other.count;
+  }
+};
+
 struct Problem {
   bool backward = false;
   DType dtype{};
@@ -39,6 +63,17 @@ struct Problem {
   View grad_output, grad_input, grad_weight, grad_bias;
   void* workspace = nullptr;
 
+  // The filter sees input_activation(before(input)), and `grad_input` is then the gradient of
+  // before(input). In inference, `after` comes between the bias and the activation.
+  Norm before, after;
+  Activation input_activation;
+
+  // What a batch norm imports in place of its first pass: forward of the output, and backward of
+  // `grad_input`. It is added up from tallies of [partial][channel].
+  double* moments = nullptr;
+  Tally<double>* tallies = nullptr;
+
+  HOST_DEVICE bool is_normed() const { return before || moments; }
   HOST_DEVICE int out_channels() const { return channels * multiplier; }
   HOST_DEVICE int taps() const { return h.filter * w.filter; }
   HOST_DEVICE bool needs_parameter_gradients() const { return grad_weight || grad_bias; }

@@ -2,6 +2,8 @@
 #include "common/ptx.cuh"
 #include "depthwise/kernels.h"
 
+#include "depthwise/norm.h"
+
 namespace torch_ext::depthwise {
 namespace {
 
@@ -10,7 +12,7 @@ constexpr int kFinishWarps = 16;
 // A lane owns one parameter gradient. Each warp adds every 16th partial sum, and the first warp
 // adds what the warps found.
 template <typename T>
-__global__ void finish_parameter_gradients(const Problem p, int partials) {
+__global__ void finish_parameter_gradients(const __grid_constant__ Problem p, int partials) {
   auto* found = reinterpret_cast<Acc<T>(*)[kWarp]>(shared_memory());
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   const int64_t index = int64_t(blockIdx.x) * kWarp + lane;
@@ -38,6 +40,26 @@ __global__ void finish_parameter_gradients(const Problem p, int partials) {
   }
 }
 
+constexpr int kMomentWarps = 8;
+
+// A warp adds up one channel's tallies.
+__global__ void finish_moments(const __grid_constant__ Problem p, int partials) {
+  const int channel = blockIdx.x * kMomentWarps + threadIdx.x / kWarp;
+  await_previous_kernel();
+  admit_next_kernel();
+  if (channel >= p.channels) return;
+  Tally<double> total{};
+#pragma unroll 4
+  for (int i = threadIdx.x % kWarp; i < partials; i += kWarp) {
+    total += p.tallies[int64_t(i) * p.channels + channel];
+  }
+  UNROLL for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    const auto far = [&](double value) { return __shfl_down_sync(kAllLanes, value, distance); };
+    total += {far(total.count), far(total.pivot), far(total.first), far(total.second)};
+  }
+  if (threadIdx.x % kWarp == 0) write_moments(p, channel, total);
+}
+
 }  // namespace
 
 void run(const Problem& given, const Plan& plan, const Device& device) {
@@ -53,6 +75,10 @@ void run(const Problem& given, const Plan& plan, const Device& device) {
     case Kernel::lattice: run_lattice(p, plan, device); break;
     case Kernel::bands: run_bands(p, plan, device); break;
     default: run_general(p, plan, device);
+  }
+  if (p.moments) {
+    const Grid grid{ceil_div(p.channels, kMomentWarps), kMomentWarps * kWarp, 0, true};
+    launch<finish_moments>(device, grid, p, plan.partials);
   }
   if (!p.needs_parameter_gradients()) return;
   dispatch_dtype(p.dtype, [&]<typename T>(T) {

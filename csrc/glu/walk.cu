@@ -36,19 +36,6 @@ DEVICE void reorder(const Problem& p, Real (&first)[kColumns * V], Real (&second
   }
 }
 
-// Every activation leaves the padding zero. SiLU's special functions bound this kernel, and through
-// tanh it needs one, not two. That errs by up to |x| / 4096, which stock's rounding to bf16 dwarfs.
-template <typename T, int kCount>
-DEVICE void activate_inputs(const Activation& activation, Acc<T> (&values)[kCount]) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    if (activation.kind == Activation::silu) {
-      UNROLL for (float& x : values) x *= 0.5f, x = fmaf(x, rough_tanh(x), x);
-      return;
-    }
-  }
-  activate<Acc<T>>(activation, values);
-}
-
 template <typename T, int V, bool kBackward>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
     walk(const __grid_constant__ Problem p, const Split split) {
@@ -107,7 +94,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
     Real x[2 * kSpan * V];
     UNROLL for (int i = 0; i < 2 * kSpan; ++i) fetched[i / kSpan][i % kSpan].to(x + i * V);
     if (row + 1 < bottom) fetch(row + kFilter - p.pad_h);
-    activate_inputs<T>(p.input_activation, x);
+    activate<Real, kIsCoarse<T>>(p.input_activation, x);
     UNROLL for (int age = kFilter - 1; age >= 0; --age) {
       UNROLL for (int side = 0; side < 2; ++side) {
         UNROLL for (int i = 0; i < kColumns * V; ++i) {

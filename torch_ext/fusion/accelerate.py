@@ -1,16 +1,17 @@
 """Converts a model's stock layers to ours."""
 
-import itertools
 from typing import Any, TypeVar
 
 import torch
+from torch.nn import Module
 
 from torch_ext import nn
 from torch_ext.fusion import layers
+from torch_ext.fusion.program import Program
 
-Model = TypeVar("Model", bound=torch.nn.Module)
+Model = TypeVar("Model", bound=Module)
 
-_REPLACEMENTS: dict[type, type] = {
+REPLACEMENTS: dict[type, type] = {
     torch.nn.AdaptiveAvgPool1d: nn.AdaptiveAvgPool1d,
     torch.nn.AdaptiveAvgPool2d: nn.AdaptiveAvgPool2d,
     torch.nn.AvgPool1d: nn.AvgPool1d,
@@ -19,8 +20,6 @@ _REPLACEMENTS: dict[type, type] = {
     torch.nn.BatchNorm2d: nn.BatchNorm2d,
     torch.nn.BatchNorm3d: nn.BatchNorm3d,
     torch.nn.SyncBatchNorm: nn.SyncBatchNorm,
-}
-_DEPTHWISE: dict[type, type] = {
     torch.nn.Conv1d: nn.DepthwiseConv1d,
     torch.nn.Conv2d: nn.DepthwiseConv2d,
 }
@@ -31,57 +30,72 @@ _TIMM_NORMS = ("timm.layers.norm_act.BatchNormAct2d", "timm.layers.norm_act.Sync
 def accelerate(model: Model) -> Model:
     """Gives the model's depthwise convolutions, norms and average pools our kernels; returns it.
 
-    A norm is fused with an activation that follows it in a `Sequential`, or that timm's
-    `BatchNormAct2d` holds, and diffusers' `GLUMBConv` gets the gated convolution.
+    Norms are fused with the residuals, activations and depthwise convolutions beside them,
+    wherever a module's `forward` shows that to be safe.
 
-    Each layer stays the same object with a new class, so parameters, hooks,
-    state-dict keys and sharing are kept. Other subclasses, and layers with a replaced `forward`,
-    are left alone.
+    Each layer stays the same object with a new class, so parameters, hooks, state-dict keys and
+    sharing are kept. Other subclasses, and layers with a replaced `forward`, are left alone.
     """
-    if not isinstance(model, torch.nn.Module):
-        got = type(model).__name__
-        raise TypeError(f"torch_ext.accelerate: expected model to be a torch.nn.Module, got {got}")
-    _convert(model)
+    convert(expect_model("accelerate", model), [])
     return model
 
 
-def _convert(module: torch.nn.Module) -> None:
+def expect_model(function: str, model: Model) -> Model:
+    if not isinstance(model, Module):
+        got = type(model).__name__
+        raise TypeError(f"torch_ext.{function}: expected model to be a torch.nn.Module, got {got}")
+    return model
+
+
+def convert(module: Module, converted: list[Module]) -> None:
+    """Children go first, since a block is fused only with layers that are ours."""
     for child in module.children():
-        _convert(child)
+        convert(child, converted)
+    if (kind := _class_for(module)) is not None:
+        module.__class__ = kind
+        converted.append(module)
+        if isinstance(module, layers.FusingNormAct):
+            module.add_module("_fused", layers.NormActSurvivor().train(module.training))
+
+
+def why_left(layer: Module) -> str | None:
+    """Why a layer does not become one of REPLACEMENTS; None if it does."""
+    kind = type(layer)
+    stock = next((base for base in REPLACEMENTS if isinstance(layer, base)), None)
+    if stock is None:
+        return "we have no kernel for it"
+    if isinstance(layer, torch.nn.modules.conv._ConvNd):
+        if not layer.groups == layer.in_channels > 1:
+            return "it is not depthwise"
+        if kind is stock and layer.weight.is_complex():
+            return "it is complex"
+        if _defines(layer, "_conv_forward", "activation", "negative_slope"):
+            return "it has attributes that ours would read"
+    if torch.nn.utils.parametrize.is_parametrized(layer):
+        return "it is parametrized"
+    if kind is not stock:
+        return f"it is an unknown subclass of {stock.__name__}"
+    return "its forward was replaced" if _defines(layer, "forward") else None
+
+
+def _class_for(module: Module) -> type | None:
     kind: Any = type(module)
     name = f"{kind.__module__}.{kind.__name__}"
-    if _defines(module, "forward"):
-        return
-    if _is_depthwise(module):
-        module.__class__ = _DEPTHWISE[kind]
-    elif kind in _REPLACEMENTS:
-        module.__class__ = _REPLACEMENTS[kind]
-    elif name in _TIMM_NORMS and _defines(module, "act"):
-        module.__class__ = layers.mixed(layers.FusingNormAct, kind)
-        module.add_module("_fused", layers.NormActSurvivor().train(module.training))
-    elif name == _SANA_BLOCK and layers.FusingGate.knows(kind):
-        module.__class__ = layers.mixed(layers.FusingGate, kind)
-    elif kind.forward is torch.nn.Sequential.forward and _has_norm_then_activation(module):
-        module.__class__ = layers.mixed(layers.FusingSequential, kind)
+    if why_left(module) is None:
+        return REPLACEMENTS[kind]
+    if _defines(module, "forward") or isinstance(module, layers.Mixin):
+        return None
+    if name in _TIMM_NORMS and _defines(module, "act"):
+        return layers.mixed(layers.FusingNormAct, kind)
+    if name == _SANA_BLOCK and layers.FusingGate.knows(kind):
+        return layers.mixed(layers.FusingGate, kind)
+    if module._modules and Program(module, kind, sees_hooks=False).spans_children:
+        is_sequence = kind.forward is torch.nn.Sequential.forward
+        return layers.mixed(layers.FusingSequential if is_sequence else layers.FusingBlock, kind)
+    return None
 
 
-def _defines(module: torch.nn.Module, *names: str) -> bool:
+def _defines(module: Module, *names: str) -> bool:
     """Whether the instance itself, rather than its class, has one of the attributes."""
     tables = vars(module), module._modules, module._parameters, module._buffers
     return any(name in table for name in names for table in tables)
-
-
-def _is_depthwise(module: Any) -> bool:
-    return (
-        type(module) in _DEPTHWISE
-        and module.groups == module.in_channels > 1
-        and not module.weight.is_complex()
-        and not _defines(module, "_conv_forward", "activation", "negative_slope")
-    )
-
-
-def _has_norm_then_activation(sequence: torch.nn.Module) -> bool:
-    return any(
-        type(first) in layers.NORMS and second is not None and layers.fusable_activation(second)
-        for first, second in itertools.pairwise(sequence._modules.values())
-    )

@@ -1,4 +1,4 @@
-"""Mixins that fuse a layer with the activations beside it.
+"""Mixins that fuse a module's layers.
 
 They decide at each call and leave the module tree as it is, so a model can still be sliced, hooked
 or edited after `accelerate`. Pickled models refer to the names in this file.
@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from torch_ext import nn
+from torch_ext.fusion.guards import can_skip, has_global_hooks
+from torch_ext.fusion.program import NORMS, bind_program
 from torch_ext.nn.batch_norm import SyncSurvivor, normalize
+from torch_ext.ops import dispatch
 from torch_ext.ops.glu import depthwise_conv2d_glu
 
-NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-
-_ACTIVATIONS: dict[type, str] = {
+ACTIVATIONS: dict[type, str] = {
     torch.nn.ReLU: "relu",
     torch.nn.ReLU6: "relu6",
     torch.nn.LeakyReLU: "leaky_relu",
@@ -26,28 +27,17 @@ _ACTIVATIONS: dict[type, str] = {
 }
 
 
-def _can_skip(module: torch.nn.Module) -> bool:
-    """Whether nobody would notice if the module's work were done without calling it."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
-
-
 def fusable_activation(module: torch.nn.Module) -> tuple[str, float] | None:
     """The activation and negative slope that can stand in for calling `module`."""
-    name = _ACTIVATIONS.get(type(module))
-    if name is None or not _can_skip(module):
+    name = ACTIVATIONS.get(type(module))
+    if name is None or not can_skip(module):
         return None
     if isinstance(module, torch.nn.GELU) and module.approximate != "none":
         return None
     return name, module.negative_slope if isinstance(module, torch.nn.LeakyReLU) else 0.0
 
 
-class _Mixin:
+class Mixin:
     """The first base of a class that `mixed` made, which pickle could not find by its name."""
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
@@ -56,19 +46,47 @@ class _Mixin:
 
 @functools.cache
 def mixed(mixin: type, base: type) -> type:
-    return type(base.__name__, (mixin, base), {"__module__": __name__})
+    members: dict[str, Any] = {"__module__": __name__}
+    if issubclass(mixin, FusingBlock):
+        members["forward"] = _fusing_forward(base)
+    return type(base.__name__, (mixin, base), members)
+
+
+def _fusing_forward(base: Any) -> Any:
+    """It has the stock signature, which tracers and trainers read."""
+
+    @functools.wraps(base.forward)
+    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        # DataParallel's replicas live for one call, which would not repay reading them.
+        if (
+            not dispatch.is_traced(*arguments)
+            and len(arguments) == 1
+            and not (keywords or has_global_hooks() or "_is_replica" in self.__dict__)
+            and (program := bind_program(self, base))
+        ):
+            return program(arguments[0])
+        if isinstance(self, FusingSequential) and not has_global_hooks():
+            return self._forward_in_pairs(*arguments, **keywords)
+        return base.forward(self, *arguments, **keywords)
+
+    forward.stock_class = base  # type: ignore[attr-defined]
+    return forward
 
 
 def _new_mixed(mixin: type, base: type) -> Any:
     return object.__new__(mixed(mixin, base))
 
 
-class FusingSequential(_Mixin):
-    """For a `Sequential` in which a norm is followed by an activation."""
+class FusingBlock(Mixin):
+    """For a module whose `forward` joins layers that can be fused. See program.py."""
+
+
+class FusingSequential(FusingBlock):
+    """Where a tracer keeps the program from running, this still fuses norms with activations."""
 
     _modules: dict[str, Any]
 
-    def forward(self, input: Any) -> Any:
+    def _forward_in_pairs(self, input: Any) -> Any:
         modules = list(self._modules.values())
         fused = None
         for module, following in zip(modules, [*modules[1:], None], strict=False):
@@ -76,22 +94,24 @@ class FusingSequential(_Mixin):
                 fused = None
                 continue
             if type(module) in NORMS and following is not None and not module._modules:
-                fused = fusable_activation(following) if _can_skip(module) else None
+                fused = fusable_activation(following) if can_skip(module) else None
             input = normalize(module, input, None, *fused) if fused else module(input)
         return input
 
 
-class FusingNormAct(_Mixin):
+class FusingNormAct(Mixin):
     """For timm's norm layers, which apply their children `drop` and `act`."""
 
     def forward(self: Any, x: Tensor) -> Any:
         drop, act = self._modules["drop"], self._modules["act"]
         fused = (
-            fusable_activation(act) if type(drop) is torch.nn.Identity and _can_skip(drop) else None
+            fusable_activation(act) if type(drop) is torch.nn.Identity and can_skip(drop) else None
         )
         if fused:
             return normalize(self, x, None, *fused)
         return act(drop(normalize(self, x, None, None, 0.0)))
+
+    forward.applies_children = True  # type: ignore[attr-defined]
 
 
 class NormActSurvivor(SyncSurvivor):
@@ -99,7 +119,7 @@ class NormActSurvivor(SyncSurvivor):
         return mixed(FusingNormAct, torch.nn.SyncBatchNorm)
 
 
-class FusingGate(_Mixin):
+class FusingGate(Mixin):
     """For diffusers' `GLUMBConv`, where the gated convolution lies between two 1x1 ones."""
 
     @staticmethod
@@ -132,7 +152,7 @@ class FusingGate(_Mixin):
 def _is_plain_3x3(conv: torch.nn.Module) -> bool:
     return (
         type(conv) is nn.DepthwiseConv2d
-        and _can_skip(conv)
+        and can_skip(conv)
         and (conv.kernel_size, conv.stride, conv.dilation) == ((3, 3), (1, 1), (1, 1))
         and (conv.padding_mode, conv.activation) == ("zeros", None)
         and conv.in_channels == conv.out_channels

@@ -12,16 +12,10 @@ from torch_ext.ops.activation import activation_code, describe_activation, stock
 from torch_ext.ops.batch_norm import layer_batch_norm
 
 
-def normalize(
-    layer: _BatchNorm,
-    input: Tensor,
-    residual: Tensor | None,
-    activation: str | None,
-    negative_slope: float,
-) -> Tensor:
-    """Runs any stock norm layer's parameters, buffers and mode through our operator."""
-    if isinstance(input, Tensor):
-        layer._check_input_dim(input)
+def read_layer(
+    layer: _BatchNorm, activation: str | None, negative_slope: float, residual: Tensor | None = None
+) -> tuple[Any, ...]:
+    """Any stock norm layer's parameters, buffers and mode, as `layer_batch_norm` takes them."""
     mean, var, counter, momentum = layer.running_mean, layer.running_var, None, layer.momentum
     uses_batch = layer.training or (mean is None and var is None)
     if layer.training and layer.track_running_stats:
@@ -33,16 +27,27 @@ def normalize(
     group = None
     if layer.training and isinstance(layer, torch.nn.SyncBatchNorm):
         group = collectives.name_if_shared(layer.process_group)
-        if group is not None and not dispatch.is_traced(input) and not covers(input):
-            output = torch.nn.SyncBatchNorm.forward(layer, input)
-            output = output if residual is None else output + residual
-            return stock_activation(
-                output, activation_code("nn.SyncBatchNorm", activation), negative_slope
-            )
     stock_arguments = mean, var, layer.weight, layer.bias, uses_batch, momentum, layer.eps
-    return layer_batch_norm(
-        input, *stock_arguments, activation, negative_slope, residual, counter, group
-    )
+    return *stock_arguments, activation, negative_slope, residual, counter, group
+
+
+def normalize(
+    layer: _BatchNorm,
+    input: Tensor,
+    residual: Tensor | None,
+    activation: str | None,
+    negative_slope: float,
+) -> Tensor:
+    """Runs any stock norm layer through our operator."""
+    if isinstance(input, Tensor):
+        layer._check_input_dim(input)
+    arguments = read_layer(layer, activation, negative_slope, residual)
+    if arguments[-1] is not None and not dispatch.is_traced(input) and not covers(input):
+        output = torch.nn.SyncBatchNorm.forward(layer, input)  # type: ignore[arg-type]
+        output = output if residual is None else output + residual
+        code = activation_code("nn.SyncBatchNorm", activation)
+        return stock_activation(output, code, negative_slope)
+    return layer_batch_norm(input, *arguments)
 
 
 class SyncSurvivor(torch.nn.Module):

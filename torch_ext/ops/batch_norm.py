@@ -49,7 +49,7 @@ def batch_norm(
         residual: of the input's shape and dtype, added before the activation.
     """
     arguments = input, running_mean, running_var, weight, bias, training, momentum, eps
-    call = torch.ops.torch_ext.batch_norm if dispatch.is_traced(input, weight) else _normalize
+    call = torch.ops.torch_ext.batch_norm if dispatch.is_traced(input, weight) else normalize_now
     result: Tensor = call(
         *arguments, activation=activation, negative_slope=negative_slope, residual=residual
     )
@@ -57,9 +57,9 @@ def batch_norm(
 
 
 def layer_batch_norm(input: Tensor, *arguments: Any) -> Tensor:
-    """Takes the arguments of `_normalize`. Those that only the layers use are `momentum=None`, a
+    """Takes the arguments of `normalize_now`. Those that only the layers use are `momentum=None`, a
     batch counter and the name of a process group."""
-    call = torch.ops.torch_ext._batch_norm_layer if dispatch.is_traced(input) else _normalize
+    call = torch.ops.torch_ext._batch_norm_layer if dispatch.is_traced(input) else normalize_now
     result: Tensor = call(input, *arguments)
     return result
 
@@ -79,9 +79,10 @@ class _Options(NamedTuple):
     negative_slope: float
     group: str | None
     wants_mask: bool
+    moments: Tensor | None  # of the input, where the convolution before has measured them
 
 
-def _normalize(
+def normalize_now(
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -95,6 +96,7 @@ def _normalize(
     residual: Tensor | None = None,
     num_batches_tracked: Tensor | None = None,
     group: str | None = None,
+    moments: Tensor | None = None,
 ) -> Tensor:
     dispatch.expect_tensors(_OP, input=input)
     code = activation_code(_OP, activation)
@@ -118,7 +120,7 @@ def _normalize(
 
     differentiates = dispatch.needs_gradient(input, residual, weight, bias)
     wants_mask = differentiates and residual is not None and code in PIECEWISE_LINEAR
-    options = _Options(training, momentum, eps, code, negative_slope, group, wants_mask)
+    options = _Options(training, momentum, eps, code, negative_slope, group, wants_mask, moments)
     buffers = running_mean, running_var, num_batches_tracked
     arguments = input, residual, weight, bias, *buffers, options
     if not covers(input):
@@ -169,11 +171,10 @@ def _forward(
     options: _Options,
 ) -> Any:
     """Returns the output, the statistics (mean and inverse deviation) and the mask."""
-    training, momentum, eps, code, slope, group, wants_mask = options
+    training, momentum, eps, code, slope, group, wants_mask, moments = options
     tensors = input, residual, weight, bias, running_mean, running_var
     if not training:
         return _infer(*tensors, eps, code, slope, wants_mask)
-    moments = None
     if group is not None:
         moments = collectives.all_gather(_moments(input), group)
     settings = momentum is None, momentum or 0.0, eps, code, slope, wants_mask
@@ -223,6 +224,24 @@ class _BatchNorm(torch.autograd.Function):
             grad_input, grad_residual = compute(total, images)[:2] if images else (None, None)
         grad_residual = gradient if passes_through else grad_residual
         return grad_input, grad_residual, grad_weight, grad_bias, None, None, None, None
+
+
+def finish_backward(
+    gradient: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    statistics: Tensor,
+    moments: Tensor,
+    training: bool,
+    *needed: bool,
+) -> tuple[Tensor | None, ...]:
+    """The second pass alone: the gradients of the input, the weight and the bias, if `needed`."""
+    needs = _INPUT * needed[0] + _WEIGHT * needed[1] + _BIAS * needed[2]
+    found = _backward(
+        gradient, input, None, weight, bias, statistics, None, moments, training, 0, 0.0, needs
+    )
+    return found[0], found[2], found[3]
 
 
 class _TransformableBatchNorm(_BatchNorm):
@@ -286,16 +305,21 @@ def _mask_bytes(input: Tensor) -> int:
     return batch * channels * (plane // 8 + 2) + 4
 
 
-def _fake_forward(input: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
+def _fake_statistics(input: Tensor, *_: Any) -> Tensor:
     torch._check(
         input.dim() > 1,
         lambda: f"torch_ext.{_OP}: expected input of shape [N, C, ...], got {list(input.shape)}",
     )
-    wide = torch.promote_types(input.dtype, torch.float32)
-    wants_mask = others[-1]
+    return input.new_empty(
+        (2, input.size(1)), dtype=torch.promote_types(input.dtype, torch.float32)
+    )
+
+
+def _fake_forward(input: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
+    statistics, wants_mask = _fake_statistics(input), others[-1]
     return (
         empty_in_format_of(input, input.shape),
-        input.new_empty((2, input.size(1)), dtype=wide),
+        statistics,
         input.new_empty(_mask_bytes(input) if wants_mask else 0, dtype=torch.uint8),
     )
 
@@ -320,6 +344,7 @@ def _fake_backward(
 _apply = dispatch.direct_apply(_BatchNorm)
 _train = dispatch.kernel_op(_OP, "_batch_norm_train", _fake_forward)
 _infer = dispatch.kernel_op(_OP, "_batch_norm_infer", _fake_forward)
+measure = dispatch.kernel_op(_OP, "_batch_norm_measure", _fake_statistics)
 _moments = dispatch.kernel_op(_OP, "_batch_norm_moments", _fake_moments)
 _backward = dispatch.kernel_op(_OP, "_batch_norm_backward", _fake_backward)
 
@@ -327,12 +352,12 @@ dispatch.define_composite_op(
     f"{_OP}(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, "
     "Tensor? bias=None, bool training=False, float momentum=0.1, float eps=1e-05, *, "
     "str? activation=None, float negative_slope=0.01, Tensor? residual=None) -> Tensor",
-    _normalize,
+    normalize_now,
 )
 dispatch.define_composite_op(
     "_batch_norm_layer(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
     "Tensor? weight, Tensor? bias, bool training, float? momentum, float eps, str? activation, "
     "float negative_slope, Tensor? residual, Tensor(c!)? num_batches_tracked, "
     "str? group) -> Tensor",
-    _normalize,
+    normalize_now,
 )

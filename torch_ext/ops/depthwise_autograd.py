@@ -83,7 +83,7 @@ class TransformableDepthwise(_Depthwise):
         return forward(*inputs)
 
 
-def _fake_forward(input: Tensor, weight: Tensor, bias: Any, window: Window, *_: Any) -> Tensor:
+def fake_forward(input: Tensor, weight: Tensor, bias: Any, window: Window, *_: Any) -> Tensor:
     axes = len(window) // 4
 
     def message(expected: str) -> Callable[[], str]:
@@ -108,7 +108,7 @@ def _fake_forward(input: Tensor, weight: Tensor, bias: Any, window: Window, *_: 
     return empty_in_format_of(input, sizes)
 
 
-def _fake_backward(
+def fake_backward(
     grad_output: Tensor,
     input: Tensor,
     weight: Tensor,
@@ -128,7 +128,7 @@ def _fake_backward(
 
 _NAME = "depthwise_conv2d"
 apply = dispatch.direct_apply(_Depthwise)
-forward = dispatch.kernel_op(_NAME, "_depthwise_forward", _fake_forward)
+forward = dispatch.kernel_op(_NAME, "_depthwise_forward", fake_forward)
 forward_out = dispatch.kernel_op(_NAME, "_depthwise_forward_out", lambda *_: None)
-backward = dispatch.kernel_op(_NAME, "_depthwise_backward", _fake_backward)
+backward = dispatch.kernel_op(_NAME, "_depthwise_backward", fake_backward)
 backward_out = dispatch.kernel_op(_NAME, "_depthwise_backward_out", lambda *_: None)

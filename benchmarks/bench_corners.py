@@ -1,0 +1,160 @@
+"""A seeded sample of every depthwise, norm and pooling layer of a dozen models, against stock."""
+
+import copy
+import functools
+import itertools
+import math
+import random
+import re
+import statistics
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import timm
+import torch
+import torchvision
+from torch import Tensor
+from torch.nn import Module
+
+import torch_ext
+from benchmarks import harness, report, timing
+
+TIMM = "mobilenetv2_100 mobilenetv3_large_100 mobilenetv4_conv_medium efficientnet_b0 convnext_tiny"
+TIMM += " resnet50d regnety_008 rexnet_100 mixnet_m"
+TORCHVISION = "shufflenet_v2_x1_0 densenet121 inception_v3"
+BATCHES, SIZES = (1, 32, 256), (224, 299)
+DTYPES = torch.bfloat16, torch.float16, torch.float32
+SAMPLE = {"depthwise": 160, "norm": 100, "pooling": 60}
+KINDS = {
+    "depthwise": torch.nn.Conv2d,
+    "norm": torch.nn.BatchNorm2d,
+    "pooling": (torch.nn.AvgPool2d, torch.nn.AdaptiveAvgPool2d),
+}
+
+
+class Layer(NamedTuple):
+    group: str
+    text: str
+    module: Module
+    shape: tuple[int, ...]  # of one image
+
+
+def describe(module: Any) -> tuple[str, Module] | None:
+    if isinstance(module, torch.nn.BatchNorm2d):
+        return "", torch.nn.BatchNorm2d(module.num_features, device="meta")
+    if type(module) is torch.nn.Conv2d and module.groups == module.in_channels > 1:
+        return f"k{module.kernel_size[0]} s{module.stride[0]}", module
+    if type(module) is torch.nn.AvgPool2d:
+        return f"k{module.kernel_size} s{module.stride} p{module.padding}", module
+    return ("global", module) if type(module) is torch.nn.AdaptiveAvgPool2d else None
+
+
+def distinct_layers() -> list[Layer]:
+    found: dict[tuple[Any, ...], Layer] = {}
+
+    def note(module: Module, inputs: tuple[Tensor, ...]) -> None:
+        if described := describe(module):
+            group = next(name for name, kind in KINDS.items() if isinstance(module, kind))  # type: ignore[arg-type]
+            shape = tuple(inputs[0].shape[1:])
+            found[group, described[0], shape] = Layer(group, *described, shape)
+
+    with torch.device("meta"), torch.no_grad():
+        models = [timm.create_model(name) for name in TIMM.split()]
+        for name in TORCHVISION.split():
+            options = {"init_weights": False} if name == "inception_v3" else {}
+            models.append(torchvision.models.get_model(name, **options))
+        with torch.nn.modules.module.register_module_forward_pre_hook(note):
+            for model, size in itertools.product(models, SIZES):
+                model.eval()(torch.empty(2, 3, size, size))
+    return [found[key] for key in sorted(found)]
+
+
+def sample(device: str, seed: int) -> Iterator[tuple[Layer, int, torch.dtype, str]]:
+    layers = distinct_layers()
+    batches, dtypes = (BATCHES, DTYPES) if device == "cuda" else ((1, 8), (torch.float32,))
+    for group, count in SAMPLE.items():
+        own = [layer for layer in layers if layer.group == group]
+        every = list(itertools.product(own, batches, dtypes, ("last", "first")))
+        print(f"{group}: {len(own)} layers, {len(every)} cases", flush=True)
+        yield from random.Random(seed).sample(every, count if device == "cuda" else count // 4)
+
+
+def make_row(layer: Layer, batch: int, dtype: torch.dtype, layout: str, device: str) -> harness.Row:
+    stock = copy.deepcopy(layer.module).to_empty(device=device)
+    getattr(stock, "reset_parameters", lambda: None)()
+    ours = torch_ext.accelerate(copy.deepcopy(stock))
+    shape, names = (batch, *layer.shape), [name for name, _ in stock.named_parameters()]
+    kept_as = dtype if layer.group == "depthwise" else torch.float32
+
+    def make_arguments() -> list[Tensor]:
+        parameters = [
+            p.detach().to(kept_as, copy=True).requires_grad_() for p in stock.parameters()
+        ]
+        return [harness.random_image(shape, dtype, layout, device), *parameters]
+
+    def call(module: Module, x: Tensor, *parameters: Tensor) -> Any:
+        buffers = {
+            n: b.double() for n, b in module.named_buffers() if x.dtype == torch.float64 and b.dim()
+        }
+        return torch.func.functional_call(
+            module, dict(zip(names, parameters, strict=True)) | buffers, x
+        )
+
+    name = f"{harness.describe(shape, dtype, layout)} {layer.text}".strip()
+    operators = (functools.partial(call, module) for module in (ours, stock))
+    return harness.Row(
+        layer.group, name, make_arguments, *operators, 4 * math.prod(shape) * dtype.itemsize
+    )  # type: ignore[call-arg,arg-type]
+
+
+def measure(row: harness.Row, device: str) -> report.Record:
+    count = min(timing.sets_to_leave_cache(row.floor_bytes, device), 8)
+    sets = [row.make_arguments() for _ in range(count)]
+    gradients = [torch.randn_like(row.ours(*arguments)) for arguments in sets]
+    harness.verify(row, sets[0], gradients[0])
+    pairs = list(zip(sets, gradients, strict=True))
+    ours, eager = (
+        timing.device_time(
+            [functools.partial(harness.forward_and_backward, op, *pair) for pair in pairs], device
+        )
+        for op in (row.ours, row.stock)
+    )
+    return {
+        "group": row.group,
+        "row": row.name,
+        "ours": ours,
+        "eager": eager,
+        "vs eager": eager / ours,
+    }
+
+
+def distribution(name: str, records: list[report.Record]) -> report.Record:
+    ratios = sorted(record["vs eager"] for record in records)
+    marks = {"least": 0, "10%": 0.1, "25%": 0.25, "median": 0.5, "75%": 0.75, "most": 1}
+    spread = {
+        f"vs eager, {mark}": ratios[round(at * (len(ratios) - 1))] for mark, at in marks.items()
+    }
+    slow = {"over 5% slower": sum(ratio < 1 / 1.05 for ratio in ratios)}
+    mean = {"vs eager, geometric mean": statistics.geometric_mean(ratios)}
+    return {"group": name, "rows": len(ratios)} | slow | spread | mean
+
+
+def main() -> None:
+    arguments = report.parse_arguments(__doc__, seed="of the sample")
+    rows = (make_row(*case, arguments.device) for case in sample(arguments.device, arguments.seed))
+    chosen = (row for row in rows if re.search(arguments.only, f"{row.group} {row.name}"))
+    records = [report.show_progress(measure(row, arguments.device)) for row in chosen]
+    groups = {"all": records} | {
+        name: [r for r in records if r["group"] == name] for name in SAMPLE
+    }
+    tables = {
+        "Speed-ups": [distribution(name, group) for name, group in groups.items() if group],
+        "Forward + backward, microseconds, worst first": sorted(
+            records, key=lambda r: r["vs eager"]
+        ),
+    }
+    report.publish("corners", arguments, tables)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,179 @@
+// A depthwise convolution together with the batch norms on either side of it.
+#include "depthwise/arguments.h"
+
+namespace torch_ext::depthwise {
+namespace {
+
+using torch::headeronly::ScalarType;
+
+// Checks one call's arguments as they are added to its problem.
+class Call {
+ public:
+  const char* const op;
+  const Argument input, weight, bias;
+  Problem p;
+
+  Call(const Tensor& input_tensor, const Tensor& weight_tensor, const OptionalTensor& bias_tensor,
+       const Ints& window)
+      : op(name_of_op(window)),
+        input(op, "input", input_tensor),
+        weight(op, "weight", weight_tensor),
+        bias(op, "bias", bias_tensor),
+        p(read_problem(input, weight, window)),
+        input_tensor_(input_tensor) {
+    if (p.batch == 0 || p.multiplier != 1 || input.dim() != 4) {
+      fail(op, "expected images and one filter a channel between norms, got input ",
+           Listed{input.sizes}, " and weight ", Listed{weight.sizes});
+    }
+    read_epilogue(p, input, bias, 0, 0);
+  }
+
+  Norm running_norm(const OptionalTensor& mean, const OptionalTensor& variance,
+                    const OptionalTensor& weight, const OptionalTensor& bias, double eps) const {
+    if (bool(mean) != bool(variance)) {
+      fail(op, "expected both running_mean and running_var or neither, got one");
+    }
+    return {vector("running_mean", mean),
+            vector("running_var", variance),
+            vector("the norm's weight", weight),
+            vector("the norm's bias", bias),
+            eps,
+            true};
+  }
+
+  // `statistics` is batch norm's: the mean and the inverse deviation, as two rows.
+  Norm measured_norm(const OptionalTensor& statistics, const OptionalTensor& weight,
+                     const OptionalTensor& bias) const {
+    if (!statistics) return {};
+    const Argument rows(op, "statistics", statistics);
+    rows.expect_device_of(input).expect_sizes({2, p.channels});
+    rows.expect_dtype(p.dtype == DType::float64 ? ScalarType::Double : ScalarType::Float);
+    return {rows.view().row(0), rows.view().row(1), vector("the norm's weight", weight),
+            vector("the norm's bias", bias)};
+  }
+
+  Tensor new_output() {
+    const Tensor output = allocate_image(input, output_sizes(p, input));
+    p.output = view_of(Argument(op, "output", output));
+    return output;
+  }
+
+  // Empty rather than None when it is not wanted, which suits the compiler.
+  Tensor new_moments(bool is_wanted) {
+    const Ints sizes{is_wanted, 3, p.channels};
+    const Tensor moments = input.allocate(sizes, dense_strides(sizes), DType::float64);
+    if (is_wanted) p.moments = static_cast<double*>(moments.data_ptr());
+    return moments;
+  }
+
+  void run(const OptionalTensor& grad_output = std::nullopt) {
+    const DeviceScope device(input);
+    Plan plan = make_plan(p, device.limits);
+    if (!plan.serves_norms_of(p)) {
+      copy_unless_in_order(p.input, input_tensor_);
+      if (grad_output) copy_unless_in_order(p.grad_output, *grad_output);
+      plan = make_plan(p, device.limits);
+    }
+    if (!plan.serves_norms_of(p)) {
+      fail(op, "expected a channels-last 3x3 or 5x5 convolution that runs on CUDA cores between ",
+           "norms, got input ", Listed{input.sizes}, " with strides ", Listed{input.strides},
+           " and weight ", Listed{weight.sizes});
+    }
+    const Request request;
+    p.tallies = static_cast<Tally<double>*>(request.scratch(plan.workspace_bytes, {&input}));
+    p.workspace = p.tallies + (p.moments ? int64_t(plan.partials) * p.channels : 0);
+    depthwise::run(p, plan, device);
+  }
+
+ private:
+  View vector(const char* name, const OptionalTensor& tensor) const {
+    return Argument(op, name, tensor).expect_parameter_of(input).expect_sizes({p.channels}).view();
+  }
+
+  void copy_unless_in_order(View& view, const Tensor& tensor) {
+    const Argument image(op, "image", tensor);
+    if (is_aligned(image.data, 16) && image.strides == dense_strides(image.sizes, true)) return;
+    torch::stable::copy_(copies_.emplace_back(allocate_image(input, image.sizes)), tensor);
+    view = view_of(Argument(op, "copy", copies_.back()));
+  }
+
+  const Tensor& input_tensor_;
+  std::vector<Tensor> copies_;
+};
+
+// Returns the output, and if it `measures`, the output's moments for the next norm to import.
+std::tuple<Tensor, Tensor> forward(Tensor input, Tensor weight, OptionalTensor bias, Ints window,
+                                   OptionalTensor statistics, OptionalTensor norm_weight,
+                                   OptionalTensor norm_bias, int64_t activation,
+                                   double negative_slope, bool measures) {
+  Call call(input, weight, bias, window);
+  call.p.before = call.measured_norm(statistics, norm_weight, norm_bias);
+  call.p.input_activation = Activation::from_code(call.op, activation, negative_slope);
+  const Tensor output = call.new_output(), moments = call.new_moments(measures);
+  call.run();
+  return {output, moments};
+}
+
+// Returns the gradient of the first norm's output, its moments for that norm's backward to import,
+// and the gradients of the weight and the bias.
+std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor> backward(
+    Tensor grad_output, Tensor input, Tensor weight, OptionalTensor bias, Ints window,
+    Tensor statistics, OptionalTensor norm_weight, OptionalTensor norm_bias, int64_t activation,
+    double negative_slope, bool needs_weight, bool needs_bias) {
+  Call call(input, weight, bias, window);
+  Problem& p = call.p;
+  p = read_backward({call.op, "grad_output", grad_output}, call.input, call.weight, window);
+  p.before = call.measured_norm(statistics, norm_weight, norm_bias);
+  p.input_activation = Activation::from_code(call.op, activation, negative_slope);
+  const Gradients gradients(p, call.input, call.weight, call.bias, true, needs_weight, needs_bias);
+  const Tensor moments = call.new_moments(true);
+  call.run(grad_output);
+  return {*gradients.input, moments, gradients.weight, gradients.bias};
+}
+
+// Both norms go by their running statistics, and either may be absent.
+Tensor infer(Tensor input, Tensor weight, OptionalTensor bias, Ints window, OptionalTensor mean,
+             OptionalTensor variance, OptionalTensor norm_weight, OptionalTensor norm_bias,
+             double eps, int64_t activation, double negative_slope, OptionalTensor next_mean,
+             OptionalTensor next_variance, OptionalTensor next_weight, OptionalTensor next_bias,
+             double next_eps, int64_t next_activation, double next_slope) {
+  Call call(input, weight, bias, window);
+  Problem& p = call.p;
+  p.before = call.running_norm(mean, variance, norm_weight, norm_bias, eps);
+  p.after = call.running_norm(next_mean, next_variance, next_weight, next_bias, next_eps);
+  p.input_activation = Activation::from_code(call.op, activation, negative_slope);
+  p.activation = Activation::from_code(call.op, next_activation, next_slope);
+  const Tensor output = call.new_output();
+  call.run();
+  return output;
+}
+
+}  // namespace
+
+#ifndef USE_CUDA
+STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  library.def(
+      "_depthwise_normed_forward(Tensor input, Tensor weight, Tensor? bias, int[] window, "
+      "Tensor? statistics, Tensor? norm_weight, Tensor? norm_bias, int activation, "
+      "float negative_slope, bool measures) -> (Tensor, Tensor)");
+  library.def(
+      "_depthwise_normed_backward(Tensor grad_output, Tensor input, Tensor weight, Tensor? bias, "
+      "int[] window, Tensor statistics, Tensor? norm_weight, Tensor? norm_bias, int activation, "
+      "float negative_slope, bool needs_weight, bool needs_bias) "
+      "-> (Tensor, Tensor, Tensor?, Tensor?)");
+  library.def(
+      "_depthwise_normed_infer(Tensor input, Tensor weight, Tensor? bias, int[] window, "
+      "Tensor? mean, Tensor? variance, Tensor? norm_weight, Tensor? norm_bias, float eps, "
+      "int activation, float negative_slope, Tensor? next_mean, Tensor? next_variance, "
+      "Tensor? next_weight, Tensor? next_bias, float next_eps, int next_activation, "
+      "float next_slope) -> Tensor");
+}
+#endif
+
+TORCH_EXT_KERNELS(library) {
+  library.impl("_depthwise_normed_forward", TORCH_BOX(&forward));
+  library.impl("_depthwise_normed_backward", TORCH_BOX(&backward));
+  library.impl("_depthwise_normed_infer", TORCH_BOX(&infer));
+}
+
+}  // namespace torch_ext::depthwise

@@ -1,0 +1,168 @@
+"""torch.compile(model, backend="torch_ext")."""
+
+import copy
+
+import pytest
+import timm
+import torch
+import torchvision
+from expecttest import assert_expected_inline
+from torch.utils.checkpoint import checkpoint
+
+import torch_ext
+from tests.checks import kernel_ops, noise
+from tests.layouts import DENSE, channels_last
+from torch_ext.fusion import backend, rewrite
+
+
+def network():
+    shortcut = torch.nn.Sequential(torch.nn.Conv2d(8, 16, 1), torch.nn.BatchNorm2d(16))
+    return torch.nn.Sequential(
+        timm.models._efficientnet_blocks.InvertedResidual(
+            8, 8, exp_ratio=2, se_layer=timm.layers.SEModule
+        ),
+        torchvision.models.resnet.BasicBlock(8, 16, downsample=shortcut),
+        torch.nn.Conv2d(16, 16, 7, padding="same", groups=16),
+        torch.nn.AvgPool2d(2),
+        torch.nn.AdaptiveAvgPool2d(1),
+    )
+
+
+class Checkpointed(torch.nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[0], x, use_reentrant=False)
+
+
+@pytest.fixture(autouse=True)
+def every_norm_is_large(monkeypatch):
+    monkeypatch.setattr(rewrite, "_SMALLEST_NORM", 0)
+
+
+def rewritten(model, x):
+    lines = []
+
+    def record(module, inputs):
+        lines.append(str(rewrite.rewrite(module, backend.example_of)))
+        calls = (node.target for node in module.graph.nodes if node.op.startswith("call"))
+        lines.append(" ".join(getattr(target, "__name__", target) for target in calls))
+        return module
+
+    with torch.no_grad():
+        expected = copy.deepcopy(model)(x)
+        torch.testing.assert_close(
+            torch.compile(model, backend=record, fullgraph=True)(x), expected
+        )
+    torch.compiler.reset()
+    return "\n".join(lines)
+
+
+def test_rewritten_graphs():
+    x = channels_last(torch.randn(2, 8, 6, 6))
+    texts = [
+        rewritten(network(), x),
+        rewritten(torch_ext.accelerate(network()), x),
+        rewritten(network().eval(), x),
+        rewritten(network(), x.contiguous()),
+        rewritten(torchvision.models.resnet.BasicBlock(8, 8), x.contiguous()),
+    ]
+    assert_expected_inline(
+        "\n\n".join(texts),
+        """\
+{}
+conv2d _chain mean conv2d relu conv2d sigmoid mul conv2d _batch_norm_layer conv2d _batch_norm_layer conv2d conv2d _batch_norm_layer _batch_norm_layer _convolve avg_pool2d adaptive_avg_pool2d
+
+{}
+conv2d _chain mean conv2d relu conv2d sigmoid mul conv2d _batch_norm_layer conv2d _batch_norm_layer conv2d conv2d _batch_norm_layer _batch_norm_layer depthwise_conv2d avg_pool2d adaptive_avg_pool2d
+
+{}
+conv2d _chain mean conv2d relu conv2d sigmoid mul conv2d batch_norm add conv2d batch_norm relu conv2d batch_norm conv2d batch_norm iadd relu _convolve avg_pool2d adaptive_avg_pool2d
+
+{'layout_optimization': False}
+conv2d _chain mean conv2d relu conv2d sigmoid mul conv2d _batch_norm_layer conv2d _batch_norm_layer conv2d conv2d _batch_norm_layer _batch_norm_layer _convolve avg_pool2d adaptive_avg_pool2d
+
+{}
+conv2d add_ batch_norm relu conv2d add_ batch_norm iadd relu""",
+    )
+
+
+def step(model, x):
+    output = model(x)
+    gradients = torch.autograd.grad(output.square().sum(), [*model.parameters()])
+    return output.clone(), [gradient.clone() for gradient in gradients], [*model.buffers()]
+
+
+@pytest.mark.parametrize("layout", DENSE)
+def test_trains_as_stock_at_any_batch_size(layout, device):
+    stock = network().to(device)
+    ours = copy.deepcopy(stock)
+    ours = torch_ext.accelerate(ours) if layout == "contiguous" else ours
+    compiled = torch.compile(ours, backend="torch_ext", fullgraph=True)
+    config = torch._inductor.config.get_config_copy()
+    for batch in (3, 5):
+        x = DENSE[layout](noise(batch, 8, 10, 10, seed=batch).to(device, torch.float32))
+        torch._dynamo.mark_dynamic(x, 0)
+        stance = torch.compiler.set_stance("default" if batch == 3 else "fail_on_recompile")
+        with stance, kernel_ops() as called:
+            found = step(compiled, x)
+        torch.testing.assert_close(found, step(stock, x), rtol=1e-4, atol=1e-4)
+    assert called["_depthwise_normed_backward"] == (device == "cpu" or layout == "channels_last")
+    assert torch._inductor.config.get_config_copy() == config
+
+
+def test_inference_under_autocast_with_every_size_dynamic(device):
+    stock = network()[:1].to(device).eval()
+    compiled = torch.compile(
+        copy.deepcopy(stock), backend="torch_ext", dynamic=True, fullgraph=True
+    )
+    x = channels_last(torch.randn(3, 8, 10, 12, device=device))
+    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+        compiled(x)
+        with kernel_ops() as called:
+            torch.testing.assert_close(compiled(x), stock(x), rtol=0.02, atol=0.02)
+    assert called == {"_depthwise_normed_infer": 1}
+
+
+def test_checkpointed_block(device):
+    stock, x = (
+        Checkpointed(network()[0]).to(device),
+        channels_last(torch.randn(3, 8, 6, 6, device=device)),
+    )
+    compiled = torch.compile(copy.deepcopy(stock), backend="torch_ext", fullgraph=True)
+    with kernel_ops() as called:
+        found = step(compiled, x)
+    # Compiled checkpoints update running statistics once, as with no checkpoint.
+    torch.testing.assert_close(found, step(stock[0], x), rtol=1e-4, atol=1e-4)
+    assert called["_depthwise_normed_backward"]
+
+
+def test_a_view_of_the_result_still_works():
+    conv = torch.nn.Conv1d(4, 4, 3, groups=4)
+    x = torch.randn(2, 9, 4)
+    function = torch.compile(lambda x: conv(x.mT).view(2, -1), backend="torch_ext")
+    with torch.no_grad():
+        torch.testing.assert_close(function(x), conv(x.mT).reshape(2, -1))
+
+
+def test_mode_and_options_reach_inductor(monkeypatch):
+    seen = []
+
+    def compile_fx(module, inputs, config_patches):
+        seen.append(config_patches)
+        return module
+
+    monkeypatch.setattr(backend, "compile_fx", compile_fx)
+    for keywords in ({"mode": "reduce-overhead"}, {"options": {"epilogue-fusion": False}}):
+        torch.compile(torch.nn.ReLU(), backend="torch_ext", **keywords)(torch.ones(1))
+    assert seen == [{"triton.cudagraphs": True}, {"epilogue_fusion": False}]
+
+
+@pytest.mark.cuda
+def test_reduce_overhead_replays_cuda_graphs():
+    stock, x = network().cuda(), channels_last(torch.randn(4, 8, 10, 10, device="cuda"))
+    compiled = torch.compile(copy.deepcopy(stock), backend="torch_ext", mode="reduce-overhead")
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        with kernel_ops() as called:
+            found = step(compiled, x)
+        torch.testing.assert_close(found, step(stock, x), rtol=1e-4, atol=1e-4)
+    assert not called

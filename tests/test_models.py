@@ -1,0 +1,168 @@
+"""Real architectures give stock's outputs, gradients and running statistics."""
+
+import copy
+import functools
+
+import numpy
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+import torchvision
+import transformers
+from sklearn.datasets import load_digits, load_sample_images
+
+import torch_ext
+from tests.checks import kernel_ops, noise
+from tests.layouts import channels_last
+
+
+def of_timm(name, **options):
+    return functools.partial(timm.create_model, name, num_classes=5, **options)
+
+
+def of_torchvision(name, **options):
+    return functools.partial(torchvision.models.get_model, name, num_classes=5, **options)
+
+
+def of_transformers(name, **options):
+    config = getattr(transformers, f"{name}Config")
+    return lambda: getattr(transformers, f"{name}Model")(config(**options))
+
+
+SPEECH = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "layerdrop": 0.0}
+SPEECH |= {"conv_dim": [16] * 7, "intermediate_size": 32, "apply_spec_augment": False}
+MODELS = {
+    "mobilenetv2": of_timm("mobilenetv2_035", drop_path_rate=0.2, drop_rate=0.2),
+    "mobilenetv3": of_timm("mobilenetv3_small_050"),
+    "mobilenetv4": of_timm("mobilenetv4_conv_small_050"),
+    "efficientnet": of_timm("test_efficientnet", act_layer="silu"),
+    "tf_efficientnetv2": of_timm(
+        "tf_efficientnetv2_b0", channel_multiplier=0.25, depth_multiplier=0.4
+    ),
+    "convnext": of_timm("convnext_atto", ls_init_value=1.0, depths=(1, 1, 1, 1)),
+    "resnet_d": of_timm("resnet14t", zero_init_last=False, channels=(8, 16, 16, 32)),
+    "seresnext": of_timm("seresnext26d_32x4d", zero_init_last=False, channels=(16, 16, 32, 32)),
+    "regnet": of_timm("regnety_002", zero_init_last=False),
+    "ghostnet": of_timm("ghostnet_050"),
+    "mixnet": of_timm("mixnet_s"),
+    "rexnet": of_timm("rexnet_100", width_mult=0.3, depth_mult=0.3),
+    "mobilevit": of_timm("mobilevit_xxs"),
+    "torchvision_mobilenet_v2": of_torchvision("mobilenet_v2", width_mult=0.25),
+    "torchvision_mobilenet_v3": of_torchvision("mobilenet_v3_small", width_mult=0.5),
+    "torchvision_mnasnet": of_torchvision("mnasnet0_5"),
+    "torchvision_shufflenet": of_torchvision("shufflenet_v2_x0_5"),
+    "torchvision_resnet": lambda: torchvision.models.ResNet(
+        torchvision.models.resnet.Bottleneck, [2, 1, 1, 1], num_classes=5, width_per_group=8
+    ),
+    "torchvision_densenet": lambda: torchvision.models.DenseNet(8, (2, 2, 2), 16, num_classes=5),
+    "transformers_resnet": of_transformers("ResNet", hidden_sizes=[16, 32], depths=[2, 1]),
+    "transformers_mobilenet_v2": of_transformers("MobileNetV2", depth_multiplier=0.25),
+    "transformers_conformer": of_transformers("Wav2Vec2Conformer", **SPEECH),
+}
+
+
+def output_of(model, x):
+    output = model(x)
+    return output if isinstance(output, torch.Tensor) else output.last_hidden_state
+
+
+def everything_of(model, x):
+    """From a training step, and from evaluation with and without gradients."""
+    found = []
+    for training in (True, False):
+        torch.manual_seed(1)
+        output = output_of(model.train(training), x)
+        weights = noise(*output.shape, seed=2).to(output)
+        found += [
+            output,
+            torch.autograd.grad(output, [*model.parameters()], weights, allow_unused=True),
+        ]
+    with torch.no_grad():
+        return [*found, output_of(model, x), model.state_dict()]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_matches_stock(name, device):
+    stock = MODELS[name]().to(device, torch.float64)
+    x = (
+        noise(3, 3000, seed=0)
+        if "conformer" in name
+        else channels_last(noise(3, 3, 64, 64, seed=0))
+    )
+    ours = torch_ext.accelerate(copy.deepcopy(stock))
+    with kernel_ops() as called:
+        found = everything_of(ours, x.to(device))
+    torch.testing.assert_close(found, everything_of(stock, x.to(device)), rtol=1e-6, atol=1e-6)
+    assert called
+
+    torch_ext.revert(ours)
+    assert [type(module) for module in ours.modules()] == [
+        type(module) for module in stock.modules()
+    ]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", [name for name in MODELS if "conformer" not in name])
+def test_errs_no_more_than_stock_in_lower_precision(name, dtype):
+    """float64 runs none of a GPU's tuned kernels."""
+    stock = MODELS[name]().to("cuda", memory_format=torch.channels_last)
+    for module in stock.modules():  # random masks depend on the dtype
+        for setting in ("p", "drop_prob", "drop_rate"):
+            if hasattr(module, setting):
+                setattr(module, setting, 0.0)
+    x = channels_last(noise(16, 3, 96, 96, seed=0).cuda())
+    models = copy.deepcopy(stock).double(), torch_ext.accelerate(copy.deepcopy(stock)), stock
+    exact = everything_of(models[0], x)
+    with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+        found = [everything_of(model, x.float()) for model in models[1:]]
+
+    def flat(values):
+        values = values.values() if isinstance(values, dict) else values
+        return torch.cat([value.double().flatten() for value in values if value is not None])
+
+    for ours, theirs, reference in zip(*found, exact, strict=True):
+        errors = [(flat(values) - flat(reference)).norm() for values in (ours, theirs)]
+        # In fp32, the error is that of the few activations that a rounding carries over a kink.
+        assert errors[0] <= 2 * errors[1] + 0.02 * flat(reference).norm()
+
+
+def test_pretrained_model_predicts_the_same(device):
+    try:
+        stock = timm.create_model("resnet18.a1_in1k", pretrained=True).to(device).eval()
+    except (OSError, RuntimeError) as error:
+        pytest.skip(f"needs timm/resnet18.a1_in1k from the Hugging Face Hub: {error}")
+    photos = torch.tensor(numpy.stack(load_sample_images().images)).permute(0, 3, 1, 2)
+    x = torch.cat(torchvision.transforms.functional.five_crop(photos, 160)).to(device) / 64 - 2
+    with torch.no_grad():
+        found, expected = torch_ext.accelerate(copy.deepcopy(stock))(x), stock(x)
+    assert torch.equal(found.topk(5).indices, expected.topk(5).indices)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_training_follows_stocks_loss_curve(device):
+    digits = load_digits()
+    images = F.interpolate(torch.tensor(digits.images[:, None] / 8 - 1), scale_factor=2).to(device)
+    labels = torch.tensor(digits.target, device=device)
+    blocks = timm.models._efficientnet_blocks
+    stock = torch.nn.Sequential(
+        timm.layers.ConvNormAct(1, 8, 3),
+        blocks.DepthwiseSeparableConv(8, 8),
+        blocks.InvertedResidual(8, 16, stride=2, exp_ratio=3, act_layer=torch.nn.SiLU),
+        blocks.InvertedResidual(16, 16, 5, exp_ratio=3, act_layer=torch.nn.ReLU6),
+        timm.layers.ClassifierHead(16, 10),
+    ).to(device, memory_format=torch.channels_last)
+    contenders = (torch_ext.accelerate(copy.deepcopy(stock)), torch_ext.optim), (stock, torch.optim)
+    curves = []
+    for model, package in contenders:
+        optimizer, losses = package.AdamW(model.parameters(), lr=0.01), []
+        for batch in torch.arange(1792).view(-1, 32).repeat(2, 1):
+            loss = F.cross_entropy(model(images[batch].float()), labels[batch])
+            optimizer.zero_grad(), loss.backward(), optimizer.step()
+            losses.append(loss.item())
+        curves.append(torch.tensor(losses))
+    torch.testing.assert_close(curves[0][:8], curves[1][:8], rtol=2e-3, atol=0)
+    smoothed = [curve.view(-1, 16).mean(1) for curve in curves]
+    torch.testing.assert_close(*smoothed, rtol=0.1, atol=0.05)
+    assert smoothed[0][-1] < smoothed[0][0] / 5

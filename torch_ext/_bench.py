@@ -1,0 +1,185 @@
+"""Times a whole model's step, stock and ours, for `python -m torch_ext bench`."""
+
+import argparse
+import contextlib
+import gc
+import importlib
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import torch_ext
+
+CONTENDERS = "eager", "accelerate", "compile", "backend"
+_TITLES = "stock eager", "accelerate", "torch.compile", 'backend="torch_ext"'
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    batch: int
+    device: str
+    infers: bool = False
+    size: int = 224
+    channels_last: bool = True
+    options: dict[str, Any] = field(default_factory=dict)  # for the model's constructor
+
+
+class Step:
+    """One contender's step, with AdamW if it trains, and under bf16 autocast on a GPU."""
+
+    def __init__(self, workload: Workload, contender: str) -> None:
+        torch.manual_seed(0)
+        self._is_cuda, self._infers = workload.device == "cuda", workload.infers
+        layout = torch.channels_last if workload.channels_last else torch.contiguous_format
+        model = _create(workload).to(workload.device, memory_format=layout).train(not self._infers)
+        images = torch.randn(workload.batch, 3, workload.size, workload.size)
+        self._images = images.to(workload.device, memory_format=layout)
+        self._labels = torch.randint(2, (workload.batch,)).to(workload.device)
+        kind = (
+            torch_ext.optim.AdamW if contender in ("accelerate", "backend") else torch.optim.AdamW
+        )
+        self._optimizer = kind(model.parameters(), lr=1e-4, fused=True, capturable=self._is_cuda)
+        self._model: Any = torch_ext.accelerate(model) if contender == "accelerate" else model
+        if contender == "backend":
+            from torch_ext.fusion.backend import (
+                backend,  # by name it would need an installed package
+            )
+
+            self._model = torch.compile(model, backend=backend)
+        elif contender == "compile":
+            self._model = torch.compile(model)
+
+    def __call__(self) -> Tensor:
+        """Returns the loss."""
+        lowered = torch.autocast("cuda", torch.bfloat16, enabled=self._is_cuda)
+        with torch.set_grad_enabled(not self._infers), lowered:
+            loss = F.cross_entropy(self._model(self._images), self._labels)
+        if not self._infers:
+            loss.backward()
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+        return loss.detach()
+
+    def wall_time(self, seconds: float = 0.15) -> float:
+        """Milliseconds a step, over about `seconds`."""
+        self._wait()
+        start, count = time.perf_counter(), 0
+        while count == 0 or time.perf_counter() - start < seconds:
+            self()
+            count += 1
+        self._wait()
+        return (time.perf_counter() - start) * 1e3 / count
+
+    def peak_memory(self) -> float:
+        """GiB, on a GPU."""
+        torch.cuda.reset_peak_memory_stats()
+        self()
+        return torch.cuda.max_memory_allocated() / 2**30
+
+    def device_time(self) -> float:
+        """Median milliseconds for a replay of the step as a CUDA graph."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            self()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
+        for event in events:
+            graph.replay()
+            event.record()
+        self._wait()
+        return float(statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])))
+
+    def _wait(self) -> None:
+        if self._is_cuda:
+            torch.cuda.synchronize()
+
+
+@contextlib.contextmanager
+def timing_on(device: str) -> Iterator[None]:
+    """Lets cuDNN pick its best kernels, on a stream that a CUDA graph can capture."""
+    torch.backends.cudnn.benchmark = True
+    with torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else contextlib.nullcontext():
+        yield
+
+
+def measure(step: Step, device: str) -> dict[str, float]:
+    step()
+    figures = {"wall ms": min(step.wall_time() for _ in range(3))}
+    if device == "cuda":
+        figures |= {"peak GiB": step.peak_memory(), "device ms": step.device_time()}
+    return figures
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a name that timm or torchvision knows")
+    parser.add_argument("--batch", type=_positive, help="default: 128 on a GPU, 8 on a CPU")
+    parser.add_argument("--size", type=_positive, default=224, help="of the images")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if any")
+    parser.add_argument("--inference", action="store_true", help="in place of training")
+    parser.add_argument("--channels-first", action="store_true")
+    parser.add_argument("--no-compile", action="store_true", help="compiling can take minutes")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise SystemExit("torch_ext bench: expected a GPU for --device cuda, got none")
+    batch = arguments.batch or (128 if device == "cuda" else 8)
+    settings = arguments.inference, arguments.size, not arguments.channels_first
+    workload = Workload(arguments.model, batch, device, *settings)
+    contenders = CONTENDERS[:2] if arguments.no_compile else CONTENDERS
+    rows: dict[str, dict[str, float]] = {}
+    for number, (contender, title) in enumerate(zip(contenders, _TITLES, strict=False), 1):
+        doing = "compiling and timing" if number > 2 else "timing"
+        print(f"[{number}/{len(contenders)}] {doing} {title}", file=sys.stderr, flush=True)
+        gc.collect()
+        try:
+            with timing_on(device):
+                rows[title] = measure(Step(workload, contender), device)
+        except torch.OutOfMemoryError:
+            raise SystemExit(
+                f"torch_ext bench: out of memory at --batch {batch}; lower it"
+            ) from None
+
+    hardware = (
+        torch.cuda.get_device_name()
+        if device == "cuda"
+        else f"{torch.get_num_threads()} CPU threads"
+    )
+    task = "inference" if workload.infers else "training"
+    print(f"{workload.model}, {task}, batch {batch}, {hardware}")
+    stock = rows[_TITLES[0]]
+    print(" " * 20 + "".join(f"{column:>11}" for column in (*stock, "speed-up")))
+    for title, figures in rows.items():
+        cells = "".join(f"{value:11.2f}" for value in figures.values())
+        print(f"{title:<20}{cells}{stock['wall ms'] / figures['wall ms']:10.2f}x")
+    return 0
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected 1 or more, got {text}")
+    return int(text)
+
+
+def _create(workload: Workload) -> Any:
+    with contextlib.suppress(ImportError):
+        if (timm := importlib.import_module("timm")).is_model(workload.model):
+            return timm.create_model(workload.model, **workload.options)
+    with contextlib.suppress(ImportError):
+        if (
+            workload.model
+            in (models := importlib.import_module("torchvision.models")).list_models()
+        ):
+            return models.get_model(workload.model, **workload.options)
+    raise SystemExit(
+        "torch_ext bench: expected a model of timm or torchvision, with that package installed, "
+        f"got {workload.model!r}"
+    )
