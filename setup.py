@@ -14,6 +14,7 @@ from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
 SOURCES = Path("csrc")
+HOST_SOURCES = sorted(path for path in SOURCES.rglob("*.cpp") if not path.name.startswith("cpu"))
 FLAGS = ["-std=c++20", "-O3"]
 HOST_FLAGS = [*FLAGS, "-g0", "-fvisibility=hidden", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
 CPU_FLAGS = ["-ffp-contract=fast", "-fno-math-errno"]
@@ -23,6 +24,16 @@ INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = AVX2
     INSTRUCTION_SETS["avx512"] = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
+
+# For `make sanitize-cpu`: only this machine's instruction set, and no CUDA.
+SANITIZES = bool(os.environ.get("TORCH_EXT_SANITIZE"))
+LINK_FLAGS = ["-fsanitize=address,undefined"] * SANITIZES
+if SANITIZES:
+    HOST_FLAGS += [*LINK_FLAGS, "-fno-sanitize-recover=all", "-O1", "-g1", "-fno-wrapv"]
+    own = torch.backends.cpu.get_cpu_capability().lower()
+    own = own if own in INSTRUCTION_SETS else "baseline"
+    INSTRUCTION_SETS = {own: INSTRUCTION_SETS[own]}
+
 ARCHITECTURE_NAMES = {
     "Ampere": "8.0;8.6+PTX",
     "Ada": "8.9+PTX",
@@ -37,6 +48,8 @@ class NoCudaError(Exception):
 
 def find_toolkit() -> tuple[Path, str]:
     """Returns the CUDA toolkit's folder and release. nvcc is asked, since it may be a wrapper."""
+    if SANITIZES:
+        raise NoCudaError("this build is for the CPU's sanitizers")
     if torch.version.cuda is None:
         raise NoCudaError(f"torch {torch.__version__} was built without CUDA")
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
@@ -81,18 +94,19 @@ def library(name: str, sources: list[Path], flags: dict[str, list[str]]) -> Exte
         sorted(map(str, sources)),
         include_dirs=[str(SOURCES.resolve())],
         extra_compile_args=flags,
+        extra_link_args=list(LINK_FLAGS),
         py_limited_api=True,
     )
     extension.libraries = ["torch_cpu"]
     return extension
 
 
-def cuda_library(shared_sources: list[Path], toolkit: Path, architectures: list[str]) -> Extension:
+def cuda_library(toolkit: Path, architectures: list[str]) -> Extension:
     cpp_extension.CUDA_HOME = str(toolkit)
     targets = [f"-gencode=arch=compute_{name.split('_')[1]},code={name}" for name in architectures]
     extension = library(
         "_cuda",
-        [*shared_sources, *SOURCES.rglob("*.cu")],
+        [*HOST_SOURCES, *SOURCES.rglob("*.cu")],
         {
             "cxx": [*HOST_FLAGS, "-DUSE_CUDA"],
             "nvcc": [*NVCC_FLAGS, *targets],
@@ -106,19 +120,20 @@ def cuda_library(shared_sources: list[Path], toolkit: Path, architectures: list[
 
 
 def describe_build() -> tuple[list[Extension], dict[str, object]]:
-    cpu_sources = list(SOURCES.rglob("*.cpp"))
-    libraries = [
-        library(f"_cpu_{name}", cpu_sources, {"cxx": [*HOST_FLAGS, *CPU_FLAGS, *flags]})
-        for name, flags in INSTRUCTION_SETS.items()
-    ]
+    libraries: list[Extension] = []
+    for name, flags in INSTRUCTION_SETS.items():
+        # The first library compiles the host code, and the others link its objects.
+        sources = [*SOURCES.rglob("cpu*.cpp"), *([] if libraries else HOST_SOURCES)]
+        libraries.append(
+            library(f"_cpu_{name}", sources, {"cxx": [*HOST_FLAGS, *CPU_FLAGS, *flags]})
+        )
     facts: dict[str, object] = {"torch": torch.__version__}
     try:
         (toolkit, release), architectures = find_toolkit(), gpu_architectures()
     except NoCudaError as reason:
         print(f"torch_ext: the CUDA kernels are left out, because {reason}", file=sys.stderr)
         return libraries, {**facts, "cuda_left_out": str(reason)}
-    shared_sources = [path for path in cpu_sources if not path.name.startswith("cpu")]
-    libraries.append(cuda_library(shared_sources, toolkit, architectures))
+    libraries.append(cuda_library(toolkit, architectures))
     return libraries, {**facts, "cuda": release, "architectures": architectures}
 
 
@@ -127,6 +142,11 @@ class Build(cpp_extension.BuildExtension):
         # The libraries share sources but not flags, so each keeps its own objects.
         common: str = self.build_temp
         self.build_temp: str = os.path.join(common, extension.name)
+        if extension.name.startswith("torch_ext._cpu") and extension is not LIBRARIES[0]:
+            folder = Path(common, LIBRARIES[0].name)
+            extension.extra_objects = [
+                str(folder / path.with_suffix(".o")) for path in HOST_SOURCES
+            ]
         try:
             super().build_extension(extension)
         finally:

@@ -1,5 +1,6 @@
 """A seeded sample of every depthwise, norm and pooling layer of a dozen models, against stock."""
 
+import argparse
 import copy
 import functools
 import itertools
@@ -17,14 +18,16 @@ from torch import Tensor
 from torch.nn import Module
 
 import torch_ext
-from benchmarks import harness, report, timing
+from benchmarks import harness, report, timing, turns
+from torch_ext._bench import timing_on
 
 TIMM = "mobilenetv2_100 mobilenetv3_large_100 mobilenetv4_conv_medium efficientnet_b0 convnext_tiny"
 TIMM += " resnet50d regnety_008 rexnet_100 mixnet_m"
 TORCHVISION = "shufflenet_v2_x1_0 densenet121 inception_v3"
 BATCHES, SIZES = (1, 32, 256), (224, 299)
 DTYPES = torch.bfloat16, torch.float16, torch.float32
-SAMPLE = {"depthwise": 160, "norm": 100, "pooling": 60}
+SAMPLE = {"depthwise": 140, "norm": 100, "pooling": 60}
+MOST_ELEMENTS = 2**27  # so that several processes can hold their float64 references
 KINDS = {
     "depthwise": torch.nn.Conv2d,
     "norm": torch.nn.BatchNorm2d,
@@ -58,14 +61,13 @@ def distinct_layers() -> list[Layer]:
             shape = tuple(inputs[0].shape[1:])
             found[group, described[0], shape] = Layer(group, *described, shape)
 
-    with torch.device("meta"), torch.no_grad():
-        models = [timm.create_model(name) for name in TIMM.split()]
-        for name in TORCHVISION.split():
-            options = {"init_weights": False} if name == "inception_v3" else {}
-            models.append(torchvision.models.get_model(name, **options))
-        with torch.nn.modules.module.register_module_forward_pre_hook(note):
-            for model, size in itertools.product(models, SIZES):
-                model.eval()(torch.empty(2, 3, size, size))
+    models = [timm.create_model(name) for name in TIMM.split()]
+    for name in TORCHVISION.split():
+        options = {"init_weights": False} if name == "inception_v3" else {}
+        models.append(torchvision.models.get_model(name, **options))
+    with torch.no_grad(), torch.nn.modules.module.register_module_forward_pre_hook(note):
+        for model, size in itertools.product(models, SIZES):
+            model.to("meta").eval()(torch.empty(2, 3, size, size, device="meta"))
     return [found[key] for key in sorted(found)]
 
 
@@ -75,7 +77,7 @@ def sample(device: str, seed: int) -> Iterator[tuple[Layer, int, torch.dtype, st
     for group, count in SAMPLE.items():
         own = [layer for layer in layers if layer.group == group]
         every = list(itertools.product(own, batches, dtypes, ("last", "first")))
-        print(f"{group}: {len(own)} layers, {len(every)} cases", flush=True)
+        every = [case for case in every if case[1] * math.prod(case[0].shape) < MOST_ELEMENTS]
         yield from random.Random(seed).sample(every, count if device == "cuda" else count // 4)
 
 
@@ -107,11 +109,20 @@ def make_row(layer: Layer, batch: int, dtype: torch.dtype, layout: str, device: 
     )  # type: ignore[call-arg,arg-type]
 
 
+def check(row: harness.Row) -> None:
+    """Also lets cuDNN choose its kernels."""
+    arguments = row.make_arguments()
+    gradient = torch.randn_like(row.ours(*arguments))
+    harness.forward_and_backward(row.stock, arguments, gradient)
+    harness.verify(row, arguments, gradient)
+    del arguments, gradient
+    torch.cuda.empty_cache()
+
+
 def measure(row: harness.Row, device: str) -> report.Record:
     count = min(timing.sets_to_leave_cache(row.floor_bytes, device), 8)
     sets = [row.make_arguments() for _ in range(count)]
     gradients = [torch.randn_like(row.ours(*arguments)) for arguments in sets]
-    harness.verify(row, sets[0], gradients[0])
     pairs = list(zip(sets, gradients, strict=True))
     ours, eager = (
         timing.device_time(
@@ -139,11 +150,24 @@ def distribution(name: str, records: list[report.Record]) -> report.Record:
     return {"group": name, "rows": len(ratios)} | slow | spread | mean
 
 
+def run_share(job: tuple[argparse.Namespace, int], turn: turns.Turns) -> list[report.Record]:
+    arguments, share = job
+    device = arguments.device
+    with timing_on(device):
+        with turn.preparing():
+            cases = list(sample(device, arguments.seed))[share :: arguments.jobs]
+            rows = [make_row(*case, device) for case in cases]
+            rows = [row for row in rows if re.search(arguments.only, f"{row.group} {row.name}")]
+            for row in rows:
+                check(row)
+        with turn.alone():
+            return [report.show_progress(measure(row, device)) for row in rows]
+
+
 def main() -> None:
-    arguments = report.parse_arguments(__doc__, seed="of the sample")
-    rows = (make_row(*case, arguments.device) for case in sample(arguments.device, arguments.seed))
-    chosen = (row for row in rows if re.search(arguments.only, f"{row.group} {row.name}"))
-    records = [report.show_progress(measure(row, arguments.device)) for row in chosen]
+    arguments = report.parse_arguments(__doc__, seed="of the sample", jobs="processes at once")
+    jobs = [(arguments, share) for share in range(arguments.jobs)]
+    records = [record for share in turns.run(run_share, jobs, len(jobs)) for record in share]
     groups = {"all": records} | {
         name: [r for r in records if r["group"] == name] for name in SAMPLE
     }

@@ -1,19 +1,19 @@
 """Steps of timm models: `accelerate` against eager, and our backend against torch.compile."""
 
+import contextlib
 import math
-import multiprocessing
 import re
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from benchmarks import report
+from benchmarks import report, turns
 from torch_ext._bench import CONTENDERS, Step, Workload, measure, timing_on
 
 MODELS = {"mobilenetv2_100": 256, "efficientnet_b0": 256, "resnet50": 256, "convnext_tiny": 128}
-Job = tuple[Workload, tuple[str, ...]]  # the contenders that one process takes
+Case = tuple[Workload, Sequence[str]]  # with its contenders
+Figures = dict[tuple[str, str, int], dict[str, dict[str, float]]]
 
 
 def workloads(device: str) -> Iterator[tuple[Workload, bool]]:
@@ -30,41 +30,32 @@ def workloads(device: str) -> Iterator[tuple[Workload, bool]]:
         yield from ((Workload(name, batch, device, True), compiles) for batch in (1, 256))
 
 
-def run_job(job: Job, turn: Any, all_ready: Any) -> dict[str, dict[str, float]]:
-    """Processes compile side by side, but take turns at whatever is timed: by us or by cuDNN."""
-    workload, contenders = job
-    with timing_on(workload.device):
-        try:
-            steps = {name: Step(workload, name) for name in contenders}
-            stock = steps.get("eager") or Step(workload, "eager")
-            with turn:
-                torch.manual_seed(0)
-                expected = stock().item()
-                torch.cuda.empty_cache()
-            for name in steps.keys() - {"eager"}:
-                torch.manual_seed(0)
-                if not math.isclose(loss := steps[name]().item(), expected, rel_tol=0.05):
-                    raise AssertionError(f"{workload}: loss {loss} with {name}, against {expected}")
-            del stock
-            torch.cuda.empty_cache()
-        finally:
-            all_ready.wait()
-        with turn:
-            figures = {name: measure(step, workload.device) for name, step in steps.items()}
-            for name, step in [*steps.items()] * 2 * (len(steps) > 1):  # in turns, as hosts drift
-                figures[name]["wall ms"] = min(figures[name]["wall ms"], step.wall_time())
-            torch.cuda.empty_cache()
-    return figures
+def run_job(job: list[Case], turn: turns.Turns) -> Figures:
+    """Stock and ours share a process, and so cuDNN's choice of kernels."""
+    device, found = job[0][0].device, {}
+    with timing_on(device):
+        with turn.preparing():
+            cases = [(workload, prepare(workload, names, turn)) for workload, names in job]
+        with turn.alone():
+            for workload, steps in cases:
+                figures = {name: measure(step, device) for name, step in steps.items()}
+                for name, step in [*steps.items()] * 2:  # in turns, since hosts drift
+                    figures[name]["wall ms"] = min(figures[name]["wall ms"], step.wall_time())
+                found[label_of(workload)] = figures
+                print(*label_of(workload), figures, flush=True)
+    return found
 
 
-def run_jobs(jobs: list[Job], at_once: int) -> Iterator[dict[str, dict[str, float]]]:
-    context = multiprocessing.get_context("spawn")
-    for wave in (jobs[first : first + at_once] for first in range(0, len(jobs), at_once)):
-        with context.Manager() as manager, ProcessPoolExecutor(len(wave), context) as pool:
-            shared = manager.Lock(), manager.Barrier(len(wave))
-            for job, result in [(job, pool.submit(run_job, job, *shared)) for job in wave]:
-                print(label_of(job[0]), result.result(), flush=True)
-                yield result.result()
+def prepare(workload: Workload, names: Sequence[str], turn: turns.Turns) -> dict[str, Step]:
+    steps = {name: Step(workload, name) for name in names}
+    # The first step times cuDNN's kernels. Large ones would be disturbed by another process's.
+    with turn.alone() if workload.batch > 2 else contextlib.nullcontext():
+        expected = steps["eager"]().item()
+    for name in names[1:]:
+        if not math.isclose(loss := steps[name]().item(), expected, rel_tol=0.05):
+            raise AssertionError(f"{workload}: loss {loss} with {name}, against {expected}")
+        torch.cuda.empty_cache()
+    return steps
 
 
 def label_of(workload: Workload) -> tuple[str, str, int]:
@@ -72,23 +63,27 @@ def label_of(workload: Workload) -> tuple[str, str, int]:
     return workload.model + options, "inference" if workload.infers else "training", workload.batch
 
 
+def order(item: tuple[tuple[str, str, int], object]) -> tuple[bool, bool]:
+    _, step, batch = item[0]
+    return step == "inference", batch <= 2
+
+
 def main() -> None:
     arguments = report.parse_arguments(
         __doc__, jobs="processes at once, each with a model's memory"
     )
-    jobs: list[Job] = []
+    jobs: dict[Any, list[Case]] = {}
     for workload, compiles in workloads(arguments.device):
-        if re.search(arguments.only, " ".join(map(str, label_of(workload)))):
-            jobs.append((workload, CONTENDERS[:2]))
-            if compiles and not arguments.no_compile:
-                jobs += [(workload, (name,)) for name in CONTENDERS[2:]]
-    found: dict[Any, dict[str, dict[str, float]]] = {}
-    for (workload, _), figures in zip(jobs, run_jobs(jobs, arguments.jobs), strict=True):
-        found.setdefault(label_of(workload), {}).update(figures)
+        if re.search(arguments.only, " ".join(map(str, label := label_of(workload)))):
+            names = CONTENDERS if compiles and not arguments.no_compile else CONTENDERS[:2]
+            jobs.setdefault((label[0], workload.batch), []).append((workload, names))
+    found: Figures = {}
+    for figures in turns.run(run_job, list(jobs.values()), arguments.jobs):
+        found |= figures
 
     def table(stock: str, ours: str) -> list[report.Record]:
         records = []
-        for label, figures in found.items():
+        for label, figures in sorted(found.items(), key=order):
             record: report.Record = dict(zip(("model", "step", "batch"), label, strict=True))
             for column in sorted(figures.get(ours, ())):
                 theirs, mine = figures[stock][column], figures[ours][column]

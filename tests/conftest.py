@@ -17,7 +17,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-poison", action="store_true", help="leave new tensors uninitialised")
+
+
 def pytest_configure(config):
+    torch.utils.deterministic.fill_uninitialized_memory = not config.getoption("--no-poison")
     config.addinivalue_line("markers", "cuda: needs a CUDA GPU")
 
 

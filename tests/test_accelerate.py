@@ -3,13 +3,17 @@
 import collections
 import copy
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import timm
 import torch
+import torchvision
 from expecttest import assert_expected_inline
 
+import torch_ext
 from tests.checks import message_of
 from torch_ext import accelerate
 
@@ -103,6 +107,74 @@ def test_accelerated_model_survives(transform):
 def test_opens_a_model_pickled_by_the_first_release():
     stored = torch.load(Path(__file__).parent / "stored/model_0.1.pt", weights_only=False)
     torch.testing.assert_close(stored["model"](stored["input"]), stored["output"])
+
+
+def test_explain(capsys):
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(3, 4, 1),
+        *block()[1:3],
+        *block(),
+        torchvision.models.resnet.BasicBlock(4, 4),
+        torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv2d(4, 4, 3, groups=4)),
+        timm.layers.Conv2dSame(4, 4, 3, groups=4),
+        torch.nn.BatchNorm2d(4),
+        torch.nn.ReLU(),
+        torch.nn.Dropout(),
+        torch.nn.AdaptiveAvgPool2d(1),
+    )
+    model[-3].register_forward_hook(lambda *_: None)
+    x, before = torch.randn(2, 3, 6, 6), copy.deepcopy(model)
+    random_state = torch.get_rng_state()
+    torch_ext.explain(model, x)
+    assert torch.equal(random_state, torch.get_rng_state()) and str(model) == str(before)
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+    with torch.no_grad():
+        torch_ext.explain(accelerate(model[1:6]).eval(), torch.randn(2, 4, 6, 6))
+    assert_expected_inline(capsys.readouterr().out, """""")
+
+
+def test_reverted_model_needs_nothing_of_ours():
+    ours = torch_ext.nn
+    sequences = torch.nn.Sequential(
+        torch.nn.Flatten(2),
+        ours.DepthwiseConv1d(2, 3, padding="causal", activation="silu"),
+        ours.DepthwiseConv1d(2, 3, padding="causal", padding_mode="reflect"),
+        ours.BatchNorm1d(2, activation="leaky_relu", negative_slope=0.3),
+        ours.AvgPool1d(2),
+    )
+    gates = [
+        ours.DepthwiseConv2dGLU(c, input_activation="gelu", interleaved=c == 4) for c in (8, 4)
+    ]
+    synchronised = torch.nn.SyncBatchNorm.convert_sync_batchnorm(accelerate(block()))
+    widen = ours.DepthwiseConv2d(4, 3, multiplier=2, activation="relu6")
+    model = accelerate(torch.nn.Sequential(block(), synchronised, widen, *gates, sequences)).eval()
+    x, parameters = torch.randn(2, 4, 9, 9), list(model.parameters())
+    expected = model(x)
+    assert torch_ext.revert(model) is model
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    assert b"torch_ext" not in pickle.dumps(model) and not any(m.training for m in model.modules())
+    torch.testing.assert_close(model(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_reverted_model_exports_to_onnx(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    from onnx.reference import ReferenceEvaluator
+
+    model, x = accelerate(block()).eval(), torch.randn(2, 4, 5, 5)
+    expected = model(x)
+    torch.onnx.export(
+        torch_ext.revert(model), (x,), tmp_path / "m.onnx", input_names=["x"], dynamo=False
+    )
+    (found,) = ReferenceEvaluator(onnx.load(tmp_path / "m.onnx")).run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), expected)
+
+
+def test_bench_command():
+    command = "-m torch_ext bench test_efficientnet --batch 2 --size 32 --device cpu --no-compile"
+    run = subprocess.run([sys.executable, *command.split()], capture_output=True, text=True)
+    assert "[2/2] timing accelerate" in run.stderr
+    assert [line[:11] for line in run.stdout.splitlines()[2:]] == ["stock eager", "accelerate "]
 
 
 def test_error_message():

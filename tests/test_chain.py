@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tests.cases.activation import ACTIVATIONS, activate
 from tests.checks import DTYPES, KINKS, Case, assert_close, check, copies, kernel_ops, noise, short
 from tests.layouts import DENSE, LAYOUTS, channels_last
+from tests.recording import Calls
 from torch_ext.ops.chain import Norm, normed_depthwise
 
 VECTORS = "mean", "var", "scale", "shift"
@@ -96,12 +97,12 @@ def test_inference(first, k, stride, dtype, layout, device):
     arguments = case.arguments(device, dtype, DENSE[layout])
     with torch.no_grad():
         arguments["input"][1, 3, 7, 7] = torch.nan
-        with kernel_ops() as called:
+        with Calls() as recorded:
             found = case.ours(**arguments, **case.options)
         exact = case.stock(**copies(arguments, "cpu", torch.float64), **case.options)
         assert_close(found, exact, case.stock(**copies(arguments, "cpu"), **case.options))
     is_folded = device == "cpu" or (k < 9 and dtype != torch.float64)
-    assert called["_depthwise_normed_infer"] == is_folded
+    assert any("normed_infer" in op.name() for op, _ in recorded.calls) == is_folded
 
 
 @pytest.mark.parametrize("case", TYPICAL, ids=str)

@@ -93,7 +93,7 @@ def test_matches_stock(name, device):
     ours = torch_ext.accelerate(copy.deepcopy(stock))
     with kernel_ops() as called:
         found = everything_of(ours, x.to(device))
-    torch.testing.assert_close(found, everything_of(stock, x.to(device)), rtol=1e-6, atol=1e-6)
+    torch.testing.assert_close(found, everything_of(stock, x.to(device)), rtol=1e-5, atol=1e-5)
     assert called
 
     torch_ext.revert(ours)

@@ -40,8 +40,10 @@ class Step:
         self._is_cuda, self._infers = workload.device == "cuda", workload.infers
         layout = torch.channels_last if workload.channels_last else torch.contiguous_format
         model = _create(workload).to(workload.device, memory_format=layout).train(not self._infers)
-        images = torch.randn(workload.batch, 3, workload.size, workload.size)
-        self._images = images.to(workload.device, memory_format=layout)
+        images = torch.randn(
+            workload.batch, 3, workload.size, workload.size, device=workload.device
+        )
+        self._images = images.to(memory_format=layout)
         self._labels = torch.randint(2, (workload.batch,)).to(workload.device)
         kind = (
             torch_ext.optim.AdamW if contender in ("accelerate", "backend") else torch.optim.AdamW
@@ -53,9 +55,9 @@ class Step:
                 backend,  # by name it would need an installed package
             )
 
-            self._model = torch.compile(model, backend=backend)
+            self._model = torch.compile(model, backend=backend, dynamic=False)
         elif contender == "compile":
-            self._model = torch.compile(model)
+            self._model = torch.compile(model, dynamic=False)
 
     def __call__(self) -> Tensor:
         """Returns the loss."""
@@ -79,16 +81,21 @@ class Step:
         return (time.perf_counter() - start) * 1e3 / count
 
     def peak_memory(self) -> float:
-        """GiB, on a GPU."""
+        """GiB on a GPU, not counting what other steps keep there."""
+        state = (value for own in self._optimizer.state.values() for value in own.values())
+        kept = self._images, *self._model.parameters(), *self._model.buffers(), *state
+        others = torch.cuda.memory_allocated() - sum(tensor.nbytes for tensor in kept)
         torch.cuda.reset_peak_memory_stats()
         self()
-        return torch.cuda.max_memory_allocated() / 2**30
+        return float(torch.cuda.max_memory_allocated() - others) / 2**30
 
     def device_time(self) -> float:
         """Median milliseconds for a replay of the step as a CUDA graph."""
+        torch.cuda.empty_cache()  # the graph needs memory of its own
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-            self()
+        graph.capture_begin()
+        self()
+        graph.capture_end()
         events = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
         for event in events:
             graph.replay()

@@ -5,6 +5,7 @@
 // again only what did not stay on chip. Where all channels are too much for the chip, the grid
 // takes the groups in rounds.
 #include <array>
+#include <cstdlib>
 
 #include "batch_norm/passes.cuh"
 #include "common/launch.cuh"
@@ -104,9 +105,9 @@ void launch_phases(const Problem& p, Plan plan, const Device& device) {
   if (plan.parts == 1 || !p.reduces()) {
     return launch<kKernel>(device, grid, p, plan, Phases{p.reduces(), true});
   }
-  if (try_cooperative_launch<kKernel>(device, grid, p, plan, Phases{true, true})) {
+  static const bool is_refused = std::getenv("_TORCH_EXT_NO_COOPERATIVE_LAUNCH");  // for tests
+  if (!is_refused && try_cooperative_launch<kKernel>(device, grid, p, plan, Phases{true, true}))
     return;
-  }
   plan.groups_per_round = plan.groups;
   grid.blocks = int64_t(plan.groups) * plan.parts;
   launch<kKernel>(device, grid, p, plan, Phases{true, false});

@@ -103,7 +103,7 @@ struct Plan {
   // Whether backward takes the gradient of the activation's output, and not of its input.
   bool recomputes() const { return kernel == Kernel::lines_fma; }
 
-  // is_normed_on_gpu in torch_ext/ops/chain.py foresees this.
+  // _kernel_abilities in torch_ext/ops/chain.py foresees this.
   bool serves_norms_of(const Problem& p) const {
     return !p.is_normed() || kernel == Kernel::cpu ||
            (kernel == Kernel::mosaic_fma && p.h.filter <= MosaicFma::kWidestNormed);

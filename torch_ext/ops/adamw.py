@@ -102,6 +102,9 @@ def _step_in_place(
         for state, tensor in zip(owners, tensors, strict=True):
             state[name] = tensor
     inputs = *params, *grads, *exp_avgs, *exp_avg_sqs, *max_exp_avg_sqs, tensor_lr
+    tensors = [t for t in (*inputs, *steps, grad_scale, found_inf) if t is not None]
+    if any(tensor.is_meta for tensor in tensors):
+        dispatch.expect_one_device("adamw", tensors)
     adamw_step.step(
         [Group(settings, formula, params, grads, states, range(len(params)))],
         Scaling(grad_scale, found_inf, max_grad_norm),

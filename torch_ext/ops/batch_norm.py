@@ -109,6 +109,8 @@ def normalize_now(
         )
     if momentum is None and num_batches_tracked is None:
         raise TypeError(f"torch_ext.{_OP}: expected momentum to be a number, got None")
+    if input.dim() == 1 and input.numel() == 0:  # which stock lets through
+        return input.clone()
     if training and group is None and input.dim() > 1 and input.numel() == input.size(1) > 0:
         raise ValueError(
             f"torch_ext.{_OP}: Expected more than 1 value per channel when training, "

@@ -84,7 +84,6 @@ def _call(op: str, out: Tensor | None, input: Tensor, *arguments: Any) -> Tensor
     if not dispatch.is_traced(input):
         if type(input) is Tensor:
             return _pool(op, _remembered_geometry, out, input, *arguments)
-        dispatch.expect_tensors(op, input=input)
         return _pool(op, geometry, out, input, *arguments)  # its sizes may be symbolic
     if out is not None:
         getattr(torch.ops.torch_ext, f"_{op}_into")(out, input, *arguments)
@@ -96,6 +95,8 @@ def _call(op: str, out: Tensor | None, input: Tensor, *arguments: Any) -> Tensor
 def _pool(
     op: str, work_out: Callable[..., Geometry], out: Tensor | None, input: Tensor, *arguments: Any
 ) -> Tensor:
+    if type(input) is not Tensor:
+        dispatch.expect_tensors(op, input=input)
     shape, window, is_batched = work_out(op, input.shape, *arguments)
     if not covers(input):
         stock: Tensor = getattr(F, op)(input, *stock_arguments(window, shape, arguments))

@@ -1,0 +1,46 @@
+"""Runs a benchmark in several processes, which prepare side by side and are timed in turns.
+
+Preparing is mostly the host's work, compiling and cuDNN's search, and takes far longer than timing.
+"""
+
+import contextlib
+import multiprocessing
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+Job, Result = TypeVar("Job"), TypeVar("Result")
+
+
+@dataclass
+class Turns:
+    lock: Any
+    barrier: Any
+
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Ends when every process has prepared."""
+        try:
+            yield
+            torch.cuda.empty_cache()
+        finally:
+            self.barrier.wait()
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        with self.lock:
+            yield
+            torch.cuda.empty_cache()
+
+
+def run(
+    work: Callable[[Job, Turns], Result], jobs: Sequence[Job], at_once: int
+) -> Iterator[Result]:
+    context = multiprocessing.get_context("spawn")
+    for wave in (jobs[first : first + at_once] for first in range(0, len(jobs), at_once)):
+        with context.Manager() as manager, ProcessPoolExecutor(len(wave), context) as pool:
+            turns = Turns(manager.Lock(), manager.Barrier(len(wave)))
+            yield from pool.map(work, wave, [turns] * len(wave))
