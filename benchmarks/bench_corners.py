@@ -1,6 +1,7 @@
 """A seeded sample of every depthwise, norm and pooling layer of a dozen models, against stock."""
 
 import argparse
+import contextlib
 import copy
 import functools
 import itertools
@@ -8,7 +9,7 @@ import math
 import random
 import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import timm
@@ -52,6 +53,12 @@ def describe(module: Any) -> tuple[str, Module] | None:
     return ("global", module) if type(module) is torch.nn.AdaptiveAvgPool2d else None
 
 
+def without_weights(make: Callable[[], Module]) -> Module:
+    with contextlib.suppress(RuntimeError), torch.device("meta"):  # some work out sizes in tensors
+        return make()
+    return make().to("meta")
+
+
 def distinct_layers() -> list[Layer]:
     found: dict[tuple[Any, ...], Layer] = {}
 
@@ -61,13 +68,14 @@ def distinct_layers() -> list[Layer]:
             shape = tuple(inputs[0].shape[1:])
             found[group, described[0], shape] = Layer(group, *described, shape)
 
-    models = [timm.create_model(name) for name in TIMM.split()]
+    makers = [functools.partial(timm.create_model, name) for name in TIMM.split()]
     for name in TORCHVISION.split():
         options = {"init_weights": False} if name == "inception_v3" else {}
-        models.append(torchvision.models.get_model(name, **options))
+        makers.append(functools.partial(torchvision.models.get_model, name, **options))
+    models = list(map(without_weights, makers))
     with torch.no_grad(), torch.nn.modules.module.register_module_forward_pre_hook(note):
         for model, size in itertools.product(models, SIZES):
-            model.to("meta").eval()(torch.empty(2, 3, size, size, device="meta"))
+            model.eval()(torch.empty(2, 3, size, size, device="meta"))
     return [found[key] for key in sorted(found)]
 
 

@@ -55,7 +55,7 @@ class Call {
       span *= image.sizes[d];
     }
     if (pixels && p.channels > 1 && image.strides[1] != 1) return std::nullopt;
-    return View{image.data, p.dtype, step, pixels ? 1 : image.strides[1]};
+    return View{image.data, p.dtype, step, pixels ? 1 : image.strides[1], 0, 0, image.end()};
   }
 
   View in_place(const Argument& image) const {

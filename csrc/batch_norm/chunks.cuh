@@ -16,10 +16,15 @@ struct ChunkOf {
   unsigned image;
   int element;  // from the start of the thread's channel in that image
   int first, last;
-  int64_t bit;  // of the mask
+  int64_t bit;    // of the mask
+  bool has_bits;  // there, as even an empty chunk between two planes has
 
   DEVICE bool exists() const { return first < last; }
   DEVICE bool is_partial() const { return !kWhole && last - first < kWidth<T>; }
+};
+
+struct Gap {
+  int64_t begin, end;
 };
 
 // In both layouts the parts of a group take turns, so that the grid sweeps memory in order.
@@ -49,8 +54,19 @@ class PixelChunks {
 
   DEVICE Chunk operator[](int item) const {
     const int pixel = first_ + member + item * step_;
-    return {unsigned(pixel), 0, 0, pixel < int(p_.batch) ? last_ : 0,
-            int64_t(uint64_t(unsigned(pixel)) * ((p_.channels + 7u) & ~7u)) + channel};
+    const int last = pixel < int(p_.batch) ? last_ : 0;
+    return {unsigned(pixel),
+            0,
+            0,
+            last,
+            int64_t(uint64_t(unsigned(pixel)) * ((p_.channels + 7u) & ~7u)) + channel,
+            last > 0};
+  }
+
+  // The bytes of the mask that follow the group's chunks, and belong to none.
+  DEVICE Gap gap_in_mask() const {
+    const int64_t used = p_.batch * p_.mask_pitch();
+    return {used, channel == 0 ? p_.mask_bytes() : used};
   }
 
  private:
@@ -83,12 +99,20 @@ class PlaneChunks {
     const unsigned image = per_plane_.quotient(index);
     const int64_t bit = 8 * (channel * p_.batch * p_.mask_pitch()) + int64_t(index) * kWidth<T>;
     if (kWhole)
-      return {image, int(unsigned(index) * kWidth<T> - image * plane), 0,
-              index < end_ ? kWidth<T> : 0, bit};
+      return {image, int(unsigned(index) * kWidth<T> - image * plane),
+              0,     index < end_ ? kWidth<T> : 0,
+              bit,   index < end_};
     const int skew = (image * p_.channels + channel) * plane % kWidth<T>;
     const int element = (index - image * per_plane_.value) * kWidth<T> - skew;
-    return {image, element, max(-element, 0), index < end_ ? min(plane - element, kWidth<T>) : 0,
-            bit};
+    return {
+        image, element,     max(-element, 0), index < end_ ? min(plane - element, kWidth<T>) : 0,
+        bit,   index < end_};
+  }
+
+  DEVICE Gap gap_in_mask() const {
+    const int64_t room = p_.batch * p_.mask_pitch();
+    return {channel * room + ceil_div(int64_t(end_) * kWidth<T>, 8),
+            channel + 1 == p_.channels ? p_.mask_bytes() : (channel + 1) * room};
   }
 
  private:
@@ -119,7 +143,8 @@ class Strand {
     const T* from = address_of(chunk);
     if (misalignment(from) == 0 && chunk.last == kWidth<T>) return copy_async<16>(slot, from, true);
     if (!chunk.exists()) return;
-    if (misalignment(from) == 0) return copy_async_prefix(slot, from, chunk.last * sizeof(T));
+    if (misalignment(from) == 0)
+      return copy_async_prefix(slot, from, chunk.last * sizeof(T), view_.end);
     for_each_piece(
         from, chunk, [&](int byte) { copy_async<4>(slot + byte, bytes(from) + byte, true); },
         [&](int i) { reinterpret_cast<T*>(slot)[i] = from[i]; });

@@ -79,6 +79,9 @@ __global__ void __launch_bounds__(kMostThreads, 1)
                       : channel.finish_forward(p, sums, part == 0);
     }
     share_coefficients(own);
+    if constexpr (!kBackward) {
+      if (p.mask && in_charge && threadIdx.x + part == 0) passes.pad_mask();
+    }
     if (applies) ring.walk_down(fetch_all, [&](int item, char* slot) { passes.apply(item, slot); });
     __syncthreads();
   }

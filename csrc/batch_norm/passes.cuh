@@ -95,6 +95,14 @@ class Forward {
     output_.store(chunk, z);
   }
 
+  // Backward fetches whole words of the mask, which may reach three bytes into a gap.
+  DEVICE void pad_mask() const {
+    const Gap gap = chunks_.gap_in_mask();
+    for (int i = 0; i < 3 && gap.begin + i < gap.end; ++i) {
+      p_.mask[gap.begin + i] = p_.mask[gap.end - 1 - i] = 0;
+    }
+  }
+
  private:
   // Lanes whose chunks are shorter than a byte of the mask pool their bits.
   DEVICE void write_mask(const Chunk& chunk, const Scalar (&z)[V]) const {
@@ -107,7 +115,7 @@ class Forward {
       case Activation::relu6: gather(Activation::relu6); break;
       default: gather(Activation::relu);
     }
-    bits = chunk.exists() ? (bits << chunk.bit % 8) | 256 : 0;
+    bits = chunk.has_bits ? (bits << chunk.bit % 8) | 256 : 0;
     UNROLL for (int lane = 1; lane < 8 / V; lane *= 2) bits |=
         __shfl_xor_sync(kAllLanes, bits, lane);
     if (bits && (V == 8 || chunk.bit % 8 == 0)) p_.mask[chunk.bit >> 3] = bits;

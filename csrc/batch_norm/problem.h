@@ -60,7 +60,9 @@ struct Problem {
   HOST_DEVICE int64_t mask_pitch() const {
     return channels_last() ? ceil_div(channels, 8) : plane / 8 + 2;
   }
-  int64_t mask_bytes() const { return batch * (channels_last() ? 1 : channels) * mask_pitch() + 4; }
+  HOST_DEVICE int64_t mask_bytes() const {
+    return batch * (channels_last() ? 1 : channels) * mask_pitch() + 4;
+  }
 };
 
 }  // namespace torch_ext::batch_norm

@@ -52,10 +52,20 @@ DEVICE T* stepped(T* global, uint32_t bytes, uint32_t count) {
   return global;
 }
 
-// Starts a copy of the first `bytes` of a 16-byte chunk; the rest becomes zero.
-DEVICE void copy_async_prefix(void* shared, const void* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-               "l"(global), "r"(bytes));
+// Starts a copy of the first `bytes` of a 16-byte chunk; the rest becomes zero. The instruction
+// counts as reading all 16, so a chunk that passes the tensor's `end` is copied at once, in pieces.
+DEVICE void copy_async_prefix(void* shared, const void* global, int bytes, const void* end) {
+  if (static_cast<const char*>(global) + 16 <= end) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+                 "l"(global), "r"(bytes));
+    return;
+  }
+  uint16_t pieces[8];
+  UNROLL for (int i = 0; i < 8; ++i) pieces[i] =
+      2 * i < bytes ? static_cast<const uint16_t*>(global)[i] : 0;
+  uint4 words;
+  memcpy(&words, pieces, sizeof words);
+  *static_cast<uint4*>(shared) = words;
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }

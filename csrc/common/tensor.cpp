@@ -251,10 +251,17 @@ bool Argument::is_channels_last() const {
   return false;
 }
 
+const void* Argument::end() const {
+  if (numel() == 0) return data;
+  int64_t last = 0;
+  for (int d = 0; d < dim(); ++d) last += (sizes[d] - 1) * strides[d];
+  return static_cast<const char*>(data) + (last + 1) * element_bytes_;
+}
+
 View Argument::view() const {
   if (!*this) return {};
   const auto stride = [&](int d) { return d < dim() ? strides[d] : 0; };
-  return {data, dtype(), stride(0), stride(1), stride(2), stride(3)};
+  return {data, dtype(), stride(0), stride(1), stride(2), stride(3), end()};
 }
 
 Number Argument::number_beside(const Argument& other) const {

@@ -74,6 +74,9 @@ class Argument {
   // Whether dimension 1 varies faster in memory than the dimensions after it.
   bool is_channels_last() const;
 
+  // Just past the last element.
+  const void* end() const;
+
   // Dimensions in order as n, c, h, w; missing ones get stride 0.
   View view() const;
 

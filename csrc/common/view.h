@@ -10,6 +10,7 @@ struct View {
   void* data = nullptr;
   DType dtype = DType::float32;
   int64_t n = 0, c = 0, h = 0, w = 0;
+  const void* end = nullptr;  // just past the last element, where that is known
 
   HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 

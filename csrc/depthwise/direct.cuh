@@ -40,6 +40,7 @@ DEVICE void write_output(const Problem& p, int image, int channel, int row, int 
   for (int r = rows.first; r < rows.last; ++r) {
     const T* x = p.input.at<T>(image, channel / p.multiplier, rows.origin + r * p.h.dilation,
                                columns.origin + columns.first * p.w.dilation);
+#pragma unroll 4
     for (int s = columns.first; s < columns.last; ++s, x += step) {
       const Acc<T> weight = weight_at<T>(p, channel, r, s);
       UNROLL for (int i = 0; i < kImages; ++i) {
@@ -57,29 +58,45 @@ DEVICE void write_output(const Problem& p, int image, int channel, int row, int 
   }
 }
 
-// The output whose tap `tap` reads `input`, or -1.
-DEVICE int output_reading(const Axis& axis, int input, int tap) {
-  const int start = input + axis.pad - tap * axis.dilation;
-  const int output = axis.stride == 1 ? start : start / axis.stride;
-  return start >= 0 && output * axis.stride == start && output < axis.output ? output : -1;
-}
+// The `count` taps that read an input. From one to the next, the tap rises by `tap_step` and its
+// output falls by `output_step`.
+struct Readers {
+  int tap = 0, output = 0, count = 0, tap_step = 1, output_step;
+
+  DEVICE Readers(const Axis& axis, int input) {
+    int divisor = axis.stride;
+    for (int other = axis.dilation; other > 0;) {
+      const int rest = divisor % other;
+      divisor = other, other = rest;
+    }
+    tap_step = axis.stride / divisor, output_step = axis.dilation / divisor;
+    for (; tap < axis.filter; ++tap) {
+      const int start = input + axis.pad - tap * axis.dilation;
+      if (start < 0) return;
+      output = start / axis.stride;
+      if (output * axis.stride != start || output >= axis.output) continue;
+      count = min((axis.filter - 1 - tap) / tap_step, output / output_step) + 1;
+      return;
+    }
+  }
+};
 
 // Writes one element of the input gradient in each of up to kImages images.
 template <typename T, int kImages>
 DEVICE void write_input_gradient(const Problem& p, int image, int channel, int row, int column) {
   Acc<T> sums[kImages] = {};
+  const Readers rows(p.h, row), columns(p.w, column);
+  const int64_t step = columns.output_step * p.grad_output.w;
   for (int out = channel * p.multiplier; out < (channel + 1) * p.multiplier; ++out) {
-    for (int r = 0; r < p.h.filter; ++r) {
-      const int out_row = output_reading(p.h, row, r);
-      if (out_row < 0) continue;
-      const T* dy = p.grad_output.at<T>(image, out, out_row);
-      for (int s = 0; s < p.w.filter; ++s) {
-        const int out_column = output_reading(p.w, column, s);
-        if (out_column < 0) continue;
-        const Acc<T> weight = weight_at<T>(p, out, r, s);
+    for (int r = 0; r < rows.count; ++r) {
+      const T* dy =
+          p.grad_output.at<T>(image, out, rows.output - r * rows.output_step, columns.output);
+#pragma unroll 4
+      for (int s = 0; s < columns.count; ++s, dy -= step) {
+        const Acc<T> weight =
+            weight_at<T>(p, out, rows.tap + r * rows.tap_step, columns.tap + s * columns.tap_step);
         UNROLL for (int i = 0; i < kImages; ++i) {
-          if (image + i >= p.batch) break;
-          sums[i] += weight * widen(dy[p.grad_output.offset(i, 0, 0, out_column)]);
+          if (image + i < p.batch) sums[i] += weight * widen(dy[i * p.grad_output.n]);
         }
       }
     }

@@ -18,10 +18,15 @@ struct Span {
   static constexpr int kTurns = ceil_div(kBytes / 16, kWarp);
 
   T* start;
+  const void* tensor_end;
   int first, count, length;  // of which `length` is the line's
 
   DEVICE Span(const View& view, int image, int channel, int first, int count, int length)
-      : start(view.at<T>(image, channel) + first), first(first), count(count), length(length) {}
+      : start(view.at<T>(image, channel) + first),
+        tensor_end(view.end),
+        first(first),
+        count(count),
+        length(length) {}
 
   DEVICE int skew() const { return reinterpret_cast<uintptr_t>(start) % 16 / sizeof(T); }
 
@@ -32,7 +37,7 @@ struct Span {
       const int chunk = turn * kWarp + threadIdx.x % kWarp, i = chunk * kWidth - skew();
       const int elements = first + i + kWidth <= 0 ? 0 : min(max(end - i, 0), kWidth);
       if (turn + 1 < kTurns || chunk * 16 < kBytes) {
-        copy_async_prefix(buffer + chunk * 16, start + i, elements * sizeof(T));
+        copy_async_prefix(buffer + chunk * 16, start + i, elements * sizeof(T), tensor_end);
       }
     }
   }

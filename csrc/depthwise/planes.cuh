@@ -87,7 +87,8 @@ class Runs {
     for (; byte + 16 <= run.end; byte += 16 << tiling_.crew_bits) {
       copy_async<16>(run.shared + byte, run.global + byte, true);
     }
-    if (byte < run.end) copy_async_prefix(run.shared + byte, run.global + byte, run.end - byte);
+    if (byte < run.end)
+      copy_async_prefix(run.shared + byte, run.global + byte, run.end - byte, view_.end);
   }
 
   DEVICE void store(const PlanesTile& tile) const {

@@ -16,7 +16,7 @@ __global__ void gather(const __grid_constant__ Pass pass) {
   await_previous_kernel();
 #pragma unroll 4
   for (int byte = 16 * threadIdx.x; byte < bytes; byte += 16 * blockDim.x) {
-    copy_async_prefix(shared_memory() + byte, run + byte, min(bytes - byte, 16));
+    copy_async_prefix(shared_memory() + byte, run + byte, min(bytes - byte, 16), p.source.end);
   }
   commit_copies(), await_copies<0>();
   __syncthreads();

@@ -60,7 +60,8 @@ struct Image {
   std::array<int64_t, 4> sizes{1, 1, 1, 1};
   View view;
 
-  Image(const Argument& tensor, int axes) : view{tensor.data, tensor.dtype()} {
+  Image(const Argument& tensor, int axes)
+      : view{.data = tensor.data, .dtype = tensor.dtype(), .end = tensor.end()} {
     const int leading = tensor.dim() - axes;
     if (leading < 1 || leading > 2 || std::ranges::max(tensor.sizes) >= kSizeLimit) {
       fail(tensor.op, "expected ", tensor.name, " of ", axes + 1, " or ", axes + 2,
