@@ -86,6 +86,7 @@ def sample(device: str, seed: int) -> Iterator[tuple[Layer, int, torch.dtype, st
         own = [layer for layer in layers if layer.group == group]
         every = list(itertools.product(own, batches, dtypes, ("last", "first")))
         every = [case for case in every if case[1] * math.prod(case[0].shape) < MOST_ELEMENTS]
+        every = [case for case in every if case[1] * math.prod(case[0].shape[1:]) > 1]
         yield from random.Random(seed).sample(every, count if device == "cuda" else count // 4)
 
 
@@ -132,9 +133,13 @@ def measure(row: harness.Row, device: str) -> report.Record:
     sets = [row.make_arguments() for _ in range(count)]
     gradients = [torch.randn_like(row.ours(*arguments)) for arguments in sets]
     pairs = list(zip(sets, gradients, strict=True))
+    if count == 8:  # a graph of a few short kernels would time its own launch
+        pairs *= 3
     ours, eager = (
         timing.device_time(
-            [functools.partial(harness.forward_and_backward, op, *pair) for pair in pairs], device
+            [functools.partial(harness.forward_and_backward, op, *pair) for pair in pairs],
+            device,
+            min,
         )
         for op in (row.ours, row.stock)
     )

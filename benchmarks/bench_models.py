@@ -1,6 +1,5 @@
 """Steps of timm models: `accelerate` against eager, and our backend against torch.compile."""
 
-import contextlib
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -26,35 +25,35 @@ def workloads(device: str) -> Iterator[tuple[Workload, bool]]:
     yield Workload("convnext_tiny", 64, device, options={"kernel_sizes": 31}), True
     for name in MODELS:
         compiles = name == "mobilenetv2_100"
-        yield Workload(name, 2, device), compiles
+        yield Workload(name, 2, device), False
         yield from ((Workload(name, batch, device, True), compiles) for batch in (1, 256))
 
 
 def run_job(job: list[Case], turn: turns.Turns) -> Figures:
-    """Stock and ours share a process, and so cuDNN's choice of kernels."""
     device, found = job[0][0].device, {}
     with timing_on(device):
         with turn.preparing():
-            cases = [(workload, prepare(workload, names, turn)) for workload, names in job]
+            cases = [(workload, prepare(workload, names)) for workload, names in job]
         with turn.alone():
             for workload, steps in cases:
                 figures = {name: measure(step, device) for name, step in steps.items()}
-                for name, step in [*steps.items()] * 2:  # in turns, since hosts drift
+                for name, step in steps.items() if len(steps) > 1 else ():  # again, as hosts drift
                     figures[name]["wall ms"] = min(figures[name]["wall ms"], step.wall_time())
                 found[label_of(workload)] = figures
                 print(*label_of(workload), figures, flush=True)
     return found
 
 
-def prepare(workload: Workload, names: Sequence[str], turn: turns.Turns) -> dict[str, Step]:
+def prepare(workload: Workload, names: Sequence[str]) -> dict[str, Step]:
+    """Takes each contender's first step, which compiles it and lets cuDNN choose its kernels."""
     steps = {name: Step(workload, name) for name in names}
-    # The first step times cuDNN's kernels. Large ones would be disturbed by another process's.
-    with turn.alone() if workload.batch > 2 else contextlib.nullcontext():
-        expected = steps["eager"]().item()
-    for name in names[1:]:
-        if not math.isclose(loss := steps[name]().item(), expected, rel_tol=0.05):
+    with torch.no_grad():
+        expected = Step(workload, "eager").loss().item()
+    for name, step in steps.items():
+        if not math.isclose(loss := step().item(), expected, rel_tol=0.05):
             raise AssertionError(f"{workload}: loss {loss} with {name}, against {expected}")
         torch.cuda.empty_cache()
+    print("ready:", *label_of(workload), *names, flush=True)
     return steps
 
 
@@ -75,11 +74,17 @@ def main() -> None:
     jobs: dict[Any, list[Case]] = {}
     for workload, compiles in workloads(arguments.device):
         if re.search(arguments.only, " ".join(map(str, label := label_of(workload)))):
-            names = CONTENDERS if compiles and not arguments.no_compile else CONTENDERS[:2]
-            jobs.setdefault((label[0], workload.batch), []).append((workload, names))
+            # Each compiler has a process of its own, so that they can work side by side.
+            compilers = [(name,) for name in CONTENDERS[2:]] * (
+                compiles and not arguments.no_compile
+            )
+            for names in (CONTENDERS[:2], *compilers):
+                owner = (label[0], max(workload.batch, 2)) if len(names) > 1 else label
+                jobs.setdefault((owner, names), []).append((workload, names))
     found: Figures = {}
-    for figures in turns.run(run_job, list(jobs.values()), arguments.jobs):
-        found |= figures
+    for share in turns.run(run_job, list(jobs.values()), arguments.jobs):
+        for label, figures in share.items():
+            found.setdefault(label, {}).update(figures)
 
     def table(stock: str, ours: str) -> list[report.Record]:
         records = []

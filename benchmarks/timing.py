@@ -32,7 +32,9 @@ def _graph_pool() -> Any:
     return _keeper().pool()
 
 
-def device_time(calls: Sequence[Call], device: str) -> float:
+def device_time(
+    calls: Sequence[Call], device: str, typical: Callable[[Any], Any] = statistics.median
+) -> float:
     """Median microseconds a call, going round `calls`. On a GPU they replay as one CUDA graph, so
     the current stream must not be the default one."""
     if device == "cpu":
@@ -49,7 +51,7 @@ def device_time(calls: Sequence[Call], device: str) -> float:
     torch.cuda.synchronize()
     del results
     times = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
-    return float(statistics.median(times) * 1e3 / len(calls))
+    return float(typical(times) * 1e3 / len(calls))
 
 
 def wall_time(call: Call, device: str, repeats: int, samples: int) -> float:

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import torch_ext  # noqa: F401  (it declares the ops)
+
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 settings.register_profile(
@@ -34,6 +36,24 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def switch():
+    """Sets the bits of csrc/common/switches.h until the test ends."""
+
+    def set_bits(bits):
+        for device in ["cpu", "cuda"][: 1 + torch.cuda.is_available()]:
+            torch.ops.torch_ext._set_switches(torch.empty(0, device=device), bits)
+
+    yield set_bits
+    set_bits(0)
+
+
+@pytest.fixture
+def no_small_kernels(switch):
+    """Small tensors then run the kernels that large ones do. test_small_kernels.py has the rest."""
+    switch(1)
 
 
 @pytest.fixture(autouse=True)

@@ -130,7 +130,34 @@ def test_explain(capsys):
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     with torch.no_grad():
         torch_ext.explain(accelerate(model[1:6]).eval(), torch.randn(2, 4, 6, 6))
-    assert_expected_inline(capsys.readouterr().out, """""")
+    assert_expected_inline(
+        capsys.readouterr().out,
+        """\
+0        Conv2d              left: it is not depthwise
+1        BatchNorm2d         kernel cpu, for the statistics; applied by the next convolution, with relu
+2        ReLU                fused into the norm before it
+3        DepthwiseConv2d     kernel cpu, sums its output
+4        BatchNorm2d         kernel cpu, with relu, statistics given
+5        ReLU                fused into the norm before it
+6        BatchNormAct2d      kernel cpu, with silu
+7.conv1  Conv2d              left: it is not depthwise
+7.bn1    BatchNorm2d         kernel cpu, with relu
+7.relu   ReLU                fused into the norm before it
+7.conv2  Conv2d              left: it is not depthwise
+7.bn2    BatchNorm2d         kernel cpu, with a residual, with relu
+8        ParametrizedConv2d  left: it is parametrized
+9        Conv2dSame          left: it is an unknown subclass of Conv2d
+10       BatchNorm2d         kernel cpu
+11       ReLU                left: a hook keeps it from being fused
+12       Dropout             left: we have no kernel for it
+13       AdaptiveAvgPool2d   kernel cpu
+1  BatchNorm2d      applied by the next convolution, with relu
+2  ReLU             fused into the norm before it
+3  DepthwiseConv2d  kernel cpu
+4  BatchNorm2d      folded into the convolution before it, with relu
+5  ReLU             fused into the norm before it
+""",
+    )
 
 
 def test_reverted_model_needs_nothing_of_ours():

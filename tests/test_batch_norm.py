@@ -27,6 +27,8 @@ from tests.layouts import DENSE, LAYOUTS, channels_last
 from torch_ext.functional import batch_norm
 from torch_ext.ops import batch_norm as ops
 
+pytestmark = pytest.mark.usefixtures("no_small_kernels")
+
 dense = pytest.mark.parametrize("layout", DENSE)
 
 

@@ -12,6 +12,8 @@ from tests.layouts import DENSE, LAYOUTS, channels_last
 from tests.recording import Calls
 from torch_ext.ops.chain import Norm, normed_depthwise
 
+pytestmark = pytest.mark.usefixtures("no_small_kernels")
+
 VECTORS = "mean", "var", "scale", "shift"
 
 

@@ -15,6 +15,8 @@ from tests.layouts import DENSE, LAYOUTS, poison
 from torch_ext.functional import depthwise_conv1d
 from torch_ext.nn import DepthwiseConv1d
 
+pytestmark = pytest.mark.usefixtures("no_small_kernels")
+
 
 @st.composite
 def convolutions(draw):

@@ -28,6 +28,8 @@ from torch_ext.functional import depthwise_conv2d
 from torch_ext.nn import DepthwiseConv2d
 from torch_ext.ops import depthwise, depthwise_autograd
 
+pytestmark = pytest.mark.usefixtures("no_small_kernels")
+
 
 @st.composite
 def tuned_cases(draw):

@@ -8,6 +8,8 @@ from tests.cases import TINY, TYPICAL
 from tests.checks import assert_close, check, copies, results, short, upstream_gradient
 from tests.layouts import DENSE, channels_last
 
+pytestmark = pytest.mark.usefixtures("no_small_kernels")
+
 tiny = pytest.mark.parametrize("case", TINY, ids=str)
 typical = pytest.mark.parametrize("case", TYPICAL, ids=str)
 

@@ -11,6 +11,8 @@ from tests.checks import DTYPES, H100, RTX_4090, check, check_on_gpu
 from tests.layouts import DENSE, LAYOUTS
 from torch_ext.ops.depthwise import plan
 
+pytestmark = pytest.mark.usefixtures("no_small_kernels")
+
 
 @given(
     sizes=st.tuples(st.integers(1, 3), st.integers(1, 20), st.integers(1, 40), st.integers(1, 70)),

@@ -1,17 +1,14 @@
-"""Every kernel that a GPU's plans can choose is chosen for a case that test_values runs."""
+"""Every kernel that a GPU's plans can choose is chosen for a case that the tests of values run."""
 
 import json
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.cases import CASES
-from tests.checks import H100, RTX_4090
+from tests.cases import CASES, batch_norm
+from tests.checks import H100, RTX_4090, check
 from tests.layouts import DENSE
 from tests.recording import Calls, forward_and_backward
 
@@ -39,7 +36,7 @@ def plans_of(op, given, limits):
         yield "batch_norm", plan["kernel"], is_backward, plan["parts"] > 1
 
 
-def test_every_kernel_is_reached():
+def test_every_kernel_is_reached(switch):
     with Calls() as recorded:
         for case in CASES:
             for layout in DENSE.values():
@@ -56,15 +53,19 @@ def test_every_kernel_is_reached():
     wanted |= {
         ("pool", name) for name in ("channels in runs", "planes in runs", "channels by totals")
     }
+    wanted |= {("batch_norm", "small", way, False) for way in both}
     for limits in (H100, RTX_4090):
-        reached = {plan for call in recorded.calls for plan in plans_of(*call, limits)}
+        reached = set()
+        for bits in (0, 1):  # as in test_small_kernels, and as in test_values
+            switch(bits)
+            reached |= {plan for call in recorded.calls for plan in plans_of(*call, limits)}
         assert wanted - reached == set()
 
 
 @pytest.mark.cuda
-def test_batch_norm_where_a_cooperative_launch_is_refused():
-    tests = "tests/test_values.py::test_values", "-k", "batch_norm and (x75 or x28)"
-    command = sys.executable, "-m", "pytest", "-xq", "-m", "cuda", *tests
-    environment = os.environ | {"_TORCH_EXT_NO_COOPERATIVE_LAUNCH": "1"}
-    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout
+@pytest.mark.parametrize("layout", DENSE)
+@pytest.mark.parametrize("case", batch_norm.CASES[-3:], ids=str)
+def test_batch_norm_where_a_cooperative_launch_is_refused(case, layout, switch):
+    switch(3)
+    for dtype in (torch.bfloat16, torch.float32):
+        check(case, "cuda", dtype, DENSE[layout])

@@ -7,6 +7,8 @@ from tests.cases import CASES, TYPICAL
 from tests.checks import DTYPES, assert_close, check, copies, results, short, upstream_gradient
 from tests.layouts import DENSE, LAYOUTS, channels_last
 
+pytestmark = pytest.mark.usefixtures("no_small_kernels")
+
 typical = pytest.mark.parametrize("case", TYPICAL, ids=str)
 
 

@@ -61,14 +61,17 @@ class Step:
 
     def __call__(self) -> Tensor:
         """Returns the loss."""
-        lowered = torch.autocast("cuda", torch.bfloat16, enabled=self._is_cuda)
-        with torch.set_grad_enabled(not self._infers), lowered:
-            loss = F.cross_entropy(self._model(self._images), self._labels)
+        with torch.set_grad_enabled(not self._infers):
+            loss = self.loss()
         if not self._infers:
             loss.backward()
             self._optimizer.step()
             self._optimizer.zero_grad()
         return loss.detach()
+
+    def loss(self) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16, enabled=self._is_cuda):
+            return F.cross_entropy(self._model(self._images), self._labels)
 
     def wall_time(self, seconds: float = 0.15) -> float:
         """Milliseconds a step, over about `seconds`."""
@@ -118,7 +121,7 @@ def timing_on(device: str) -> Iterator[None]:
 
 def measure(step: Step, device: str) -> dict[str, float]:
     step()
-    figures = {"wall ms": min(step.wall_time() for _ in range(3))}
+    figures = {"wall ms": min(step.wall_time() for _ in range(2))}
     if device == "cuda":
         figures |= {"peak GiB": step.peak_memory(), "device ms": step.device_time()}
     return figures

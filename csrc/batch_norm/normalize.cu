@@ -5,10 +5,10 @@
 // again only what did not stay on chip. Where all channels are too much for the chip, the grid
 // takes the groups in rounds.
 #include <array>
-#include <cstdlib>
 
 #include "batch_norm/passes.cuh"
 #include "common/launch.cuh"
+#include "common/switches.h"
 
 namespace torch_ext::batch_norm {
 namespace {
@@ -108,18 +108,17 @@ void launch_phases(const Problem& p, Plan plan, const Device& device) {
   if (plan.parts == 1 || !p.reduces()) {
     return launch<kKernel>(device, grid, p, plan, Phases{p.reduces(), true});
   }
-  static const bool is_refused = std::getenv("_TORCH_EXT_NO_COOPERATIVE_LAUNCH");  // for tests
-  if (!is_refused && try_cooperative_launch<kKernel>(device, grid, p, plan, Phases{true, true}))
+  if (!is_on(Switch::no_cooperative_launch) &&
+      try_cooperative_launch<kKernel>(device, grid, p, plan, Phases{true, true})) {
     return;
+  }
   plan.groups_per_round = plan.groups;
   grid.blocks = int64_t(plan.groups) * plan.parts;
   launch<kKernel>(device, grid, p, plan, Phases{true, false});
   launch<kKernel>(device, grid, p, plan, Phases{false, true});
 }
 
-}  // namespace
-
-void run(const Problem& p, const Plan& plan, const Device& device) {
+void run_large(const Problem& p, const Plan& plan, const Device& device) {
   dispatch_dtype(p.dtype, [&]<typename T>(T) {
     dispatch_value<false, true>(plan.channels_last, [&]<typename Last>(Last) {
       dispatch_value<false, true>(has_whole_chunks(p), [&]<typename Whole>(Whole) {
@@ -129,6 +128,12 @@ void run(const Problem& p, const Plan& plan, const Device& device) {
       });
     });
   });
+}
+
+}  // namespace
+
+void run(const Problem& p, const Plan& plan, const Device& device) {
+  (plan.is_small ? run_small : run_large)(p, plan, device);
   if (p.cumulative) launch<count_batch>(device, {1, 1}, p.counter);
 }
 

@@ -1,10 +1,12 @@
 #include "batch_norm/plan.h"
 
+#include <array>
 #include <cmath>
 
 #include "common/json.h"
 #include "common/memo.h"
 #include "common/ranking.h"
+#include "common/switches.h"
 
 namespace torch_ext::batch_norm {
 namespace {
@@ -143,6 +145,41 @@ class Search {
   Ranking<Plan> best_;
 };
 
+// No groups if the problem is not small. A mask's order is the other kernel's own.
+Plan plan_small(const Problem& p, const DeviceLimits& limits) {
+  constexpr int kMostElements = 1 << 20, kFewestLanes = 2, kUsualValues = 4;
+  const std::array images{p.input,       p.residual,   p.output,
+                          p.grad_output, p.grad_input, p.grad_residual};
+  if (!p.reduces() || p.count() == 0 || p.count() * p.channels > kMostElements || p.mask ||
+      p.dtype == DType::float64 || is_on(Switch::no_small_kernels) ||
+      std::ranges::any_of(images,
+                          [&](const View& view) { return view.n >= (1 << 30) / p.batch; })) {
+    return {};
+  }
+
+  // Adjacent channels share sectors, so a block takes more of them while the GPU stays busy.
+  int lanes = p.channels_last() ? kFewestLanes : 1;
+  while (p.channels_last() && lanes < kMostHeldChannels &&
+         p.channels >= lanes * limits.multiprocessors &&
+         2 * lanes * p.count() <= kMostThreads * kHeldValues) {
+    lanes *= 2;
+  }
+  if (lanes * p.count() > kMostThreads * kHeldValues) return {};
+  const int threads =
+      std::min<int>(round_up(ceil_div(p.count(), kUsualValues) * lanes, 32), kMostThreads);
+  const int groups = ceil_div(p.channels, lanes);
+  return {.on_gpu = true,
+          .channels_last = p.channels_last(),
+          .is_small = true,
+          .channels = lanes,
+          .groups = groups,
+          .parts = 1,
+          .threads = threads,
+          .members = threads / lanes,
+          .groups_per_round = groups,
+          .plane = Divisor(p.plane)};
+}
+
 // The split does not depend on the number of threads, so neither do the results.
 Plan plan_cpu(const Problem& p) {
   constexpr int kTasks = 64, kSmallestPart = 128;
@@ -162,6 +199,9 @@ Plan plan_cpu(const Problem& p) {
 }  // namespace
 
 Plan make_plan(const Problem& p, const DeviceLimits& limits, int64_t choice) {
+  if (const Plan plan = limits.is_gpu() ? plan_small(p, limits) : Plan{}; plan.groups > 0) {
+    if (choice-- <= 0) return plan;
+  }
   const Traffic traffic(p);
   Plan plan = !limits.is_gpu()
                   ? plan_cpu(p)
@@ -180,7 +220,10 @@ Plan make_plan(const Problem& p, const DeviceLimits& limits, int64_t choice) {
 }
 
 std::string to_json(const Plan& plan) {
-  JsonObject json(!plan.on_gpu ? "cpu" : plan.channels_last ? "pixels" : "planes");
+  JsonObject json(!plan.on_gpu         ? "cpu"
+                  : plan.is_small      ? "small"
+                  : plan.channels_last ? "pixels"
+                                       : "planes");
   json.add("channels", plan.channels).add("parts", plan.parts);
   if (plan.on_gpu) {
     json.add("rounds", ceil_div(plan.groups, plan.groups_per_round));

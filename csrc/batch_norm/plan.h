@@ -12,12 +12,15 @@ namespace torch_ext::batch_norm {
 // A GPU thread moves chunks of 16 bytes, and keeps this many of them in flight.
 constexpr int kChunkBytes = 16, kInFlight = 6, kMostThreads = 512;
 
+// The small kernel's values in a thread, and channels in a block.
+constexpr int kHeldValues = 8, kMostHeldChannels = 16;
+
 // The most adjacent elements that a CPU task works on at once.
 constexpr int kStripElements = 512;
 
 // Channels are cut into groups, and each group's values into parts: one for each block or task.
 struct Plan {
-  bool on_gpu = false, channels_last = false;
+  bool on_gpu = false, channels_last = false, is_small = false;
   int channels = 0, groups = 0, parts = 0;
   int64_t workspace_bytes = 0;
 
@@ -25,7 +28,7 @@ struct Plan {
   int groups_per_round = 0;      // that the grid works on at once
   int slots = 0;                 // chunks of each tensor that a thread keeps in shared memory
   int slot_bytes = 0, scratch_bytes = 0, shared_bytes = 0;
-  Divisor chunks_per_plane;
+  Divisor chunks_per_plane, plane;
 };
 
 // On a GPU, a `choice` above 0 asks for a runner-up of the cost model.
@@ -34,5 +37,8 @@ std::string to_json(const Plan& plan);
 
 // Defined by each library for its own device.
 void run(const Problem& problem, const Plan& plan, const Device& device);
+
+// In the CUDA library.
+void run_small(const Problem& problem, const Plan& plan, const Device& device);
 
 }  // namespace torch_ext::batch_norm

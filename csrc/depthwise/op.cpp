@@ -52,7 +52,8 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> backward(
   Plan plan = make_plan(p, device.limits), best = plan;
 
   // Autograd may hand over a gradient in any layout. One copy costs less than a slower kernel.
-  if (plan.kernel == Kernel::general || plan.kernel == Kernel::lattice) {
+  if (plan.kernel == Kernel::general || plan.kernel == Kernel::lattice ||
+      plan.kernel == Kernel::points) {
     Problem in_order = p;
     in_order.grad_output = planned_image(input, grad_output.sizes);
     best = make_plan(in_order, device.limits);

@@ -7,6 +7,7 @@
 #include "common/json.h"
 #include "common/memo.h"
 #include "common/ranking.h"
+#include "common/switches.h"
 
 namespace torch_ext::depthwise {
 namespace {
@@ -25,6 +26,9 @@ constexpr double kPlanesBlockSetup = 0.75;  // in tiles
 constexpr double kRunPieceCost = 48;
 constexpr double kBankConflictCost = 0.15;
 constexpr int kPlanesMmaThreads = 128;
+
+// Up to this many taps of all inputs and outputs, staging costs more to set up than it saves.
+constexpr double kMostSmallProducts = 16e6;
 
 constexpr int64_t kWorkspaceBudget = 15'000'000;
 
@@ -378,10 +382,19 @@ Plan plan_square(const Problem& p, const DeviceLimits& limits, int64_t choice) {
                  });
 }
 
+// The families in order of preference. Only some of them serve norms.
 Plan plan_gpu(const Problem& p, const DeviceLimits& limits, int64_t choice) {
+  const Plan points = p.is_normed() ? Plan{} : plan_points(p, limits);
+  const double products =
+      (double(points.inputs.count) + points.outputs.count) * p.channels * p.taps();
+  if (points.stages > 0 && products <= kMostSmallProducts && !is_on(Switch::no_small_kernels)) {
+    if (choice-- <= 0) return points;
+  }
   if (const Plan plan = plan_square(p, limits, choice); plan.stages > 0) return plan;
-  if (p.after) return plan_general(p, limits);  // the other kernels do not fold a norm
-  if (const Plan plan = plan_unit_stride(p, limits); plan.stages > 0) return plan;
+  if (points.stages > 0 && (p.h.filter == 3 || p.h.stride * p.w.stride > 1 || p.after))
+    return points;
+  if (const Plan plan = p.after ? Plan{} : plan_unit_stride(p, limits); plan.stages > 0)
+    return plan;
   return plan_general(p, limits);
 }
 
@@ -401,7 +414,7 @@ Plan make_plan(const Problem& p, const DeviceLimits& limits, int64_t choice) {
 std::string to_json(const Plan& plan) {
   constexpr const char* kNames[] = {"cpu",        "general",    "mosaic_fma", "mosaic_mma",
                                     "planes_fma", "planes_mma", "lines_fma",  "lines_mma",
-                                    "lattice",    "bands"};
+                                    "lattice",    "bands",      "points"};
   JsonObject json(kNames[int(plan.kernel)]);
   json.add("channels", plan.channels);
   if (plan.kernel == Kernel::cpu) json.add("rows", plan.cpu_rows);

@@ -13,7 +13,7 @@ namespace torch_ext::depthwise {
 
 // A mosaic is how channels-last tensors are staged and planes how channels-first ones are; fma
 // computes on CUDA cores and mma on tensor cores. Those four take the common square filters, and
-// the others any other at stride 1.
+// the next four any other at stride 1. Points are for small problems and awkward layouts.
 enum class Kernel : int {
   cpu,
   general,
@@ -24,7 +24,8 @@ enum class Kernel : int {
   lines_fma,
   lines_mma,
   lattice,
-  bands
+  bands,
+  points
 };
 
 // How a kernel is shown the problem.
@@ -82,6 +83,12 @@ struct BandTiling {
   HOST_DEVICE int planes() const { return channels * images; }
 };
 
+// All the positions of a tensor's images.
+struct PointGrid {
+  int count;
+  Divisor height, width;
+};
+
 struct Plan {
   Kernel kernel{};
   int threads = 0, stages = 0, stage_bytes = 0, shared_bytes = 0;
@@ -98,6 +105,7 @@ struct Plan {
   LineTiling lines{};
   LatticeTiling lattice{};
   BandTiling bands[2]{};  // of the convolution, and of the parameter gradients
+  PointGrid inputs{}, outputs{};
   Arrangement arrangement{};
 
   // Whether backward takes the gradient of the activation's output, and not of its input.
@@ -117,6 +125,7 @@ Problem arranged(Problem problem, Arrangement arrangement);
 
 // For the planners. A plan without stages says that a family has no kernel for the problem.
 Plan plan_unit_stride(const Problem& problem, const DeviceLimits& limits);
+Plan plan_points(const Problem& problem, const DeviceLimits& limits);
 int64_t most_slots(const Problem& problem, int partials_per_slot);
 
 // Defined by each library for its own device.

@@ -74,6 +74,7 @@ void run(const Problem& given, const Plan& plan, const Device& device) {
     case Kernel::lines_fma: run_lines_fma(p, plan, device); break;
     case Kernel::lattice: run_lattice(p, plan, device); break;
     case Kernel::bands: run_bands(p, plan, device); break;
+    case Kernel::points: run_points(p, plan, device); break;
     default: run_general(p, plan, device);
   }
   if (p.moments) {

@@ -1,5 +1,24 @@
+#include "common/switches.h"
 #include "common/tensor.h"
 #include "runtime/probe.h"
+
+namespace torch_ext {
+namespace {
+
+// For the library of the tensor's device.
+void set_switches(Tensor, int64_t bits) { switches = bits; }
+
+}  // namespace
+
+#ifndef USE_CUDA
+STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  library.def("_set_switches(Tensor beside, int bits) -> ()");
+}
+#endif
+
+TORCH_EXT_KERNELS(library) { library.impl("_set_switches", TORCH_BOX(&set_switches)); }
+
+}  // namespace torch_ext
 
 #ifdef USE_CUDA
 namespace torch_ext {

@@ -1,0 +1,109 @@
+// Batch norm for problems so small that set-up is most of their time.
+//
+// A block owns a few whole channels and keeps their values in registers, so it meets no other
+// block and reads memory once. Threads lie across its channels first.
+#include "batch_norm/plan.h"
+#include "common/launch.cuh"
+#include "common/ptx.cuh"
+
+#include "batch_norm/channel.h"
+
+namespace torch_ext::batch_norm {
+namespace {
+
+template <typename T, bool kBackward>
+__global__ void __launch_bounds__(kMostThreads, 1)
+    normalize_small(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+  constexpr int R = kHeldValues;
+  __shared__ Sums parked[kMostThreads / kWarp][kMostHeldChannels];
+  __shared__ Coefficients<float> shared_coefficients[kMostHeldChannels];
+  const int lane = threadIdx.x & (plan.channels - 1), member = threadIdx.x / plan.channels;
+  const int index = min(int(blockIdx.x) * plan.channels + lane, p.channels - 1);
+  const int count = blockIdx.x * plan.channels + lane < p.channels ? p.count() : 0;
+  const auto address_of = [&](const View& view, int i) {
+    // Places past the end read the last one again, so that no load needs a branch.
+    const int place = min(member + i * plan.members, int(p.count()) - 1);
+    const int image = plan.plane.quotient(place);
+    return stepped(view.at<T>(0, index), sizeof(T), image * int(view.n - p.plane) + place);
+  };
+  const auto read = [&](const View& view, T(&values)[R]) {
+    if (!view) return;
+    UNROLL for (int i = 0; i < R; ++i) values[i] = *address_of(view, i);
+  };
+  const auto write = [&](const View& view, const float (&values)[R]) {
+    if (!view) return;
+    UNROLL for (int i = 0; i < R; ++i) {
+      if (member + i * plan.members < count) *address_of(view, i) = narrow<T>(values[i]);
+    }
+  };
+  await_previous_kernel();
+
+  T inputs[R] = {}, residuals[R] = {}, incoming[R] = {};
+  read(p.input, inputs), read(p.residual, residuals);
+  if (kBackward) read(p.grad_output, incoming);
+  const Channel<T> channel(p, index);
+
+  // Forward sums about the thread's first value, and backward about the mean.
+  const Coefficients<float> saved =
+      kBackward ? channel.saved(p) : Coefficients<float>{widen(inputs[0])};
+  float centred[R], g[R], z[R], held = 0, first = 0, second = 0;
+  UNROLL for (int i = 0; i < R; ++i) {
+    centred[i] = widen(inputs[i]) - saved.mean, g[i] = widen(incoming[i]);
+    z[i] = widen(residuals[i]) + (p.gated ? 0 : fmaf(centred[i], saved.scale, saved.bias));
+  }
+  if (kBackward) activate_backward<float, kIsCoarse<T>>(p.activation, z, g);
+  UNROLL for (int i = 0; i < R; ++i) {
+    if (member + i * plan.members >= count) continue;
+    const float value = kBackward ? g[i] : centred[i];
+    ++held, first += value, second = fmaf(value, centred[i], second);
+  }
+  Sums sums{};
+  if (kBackward) {
+    sums = {first, second};
+  } else if (held > 0) {
+    add_about_pivot<double>(sums.first, sums.second, channel.pivot(p), held, saved.mean, first,
+                            second);
+  }
+#pragma unroll 1
+  for (int distance = plan.channels; distance < kWarp; distance *= 2) {
+    sums += {__shfl_xor_sync(kAllLanes, sums.first, distance),
+             __shfl_xor_sync(kAllLanes, sums.second, distance)};
+  }
+  if (threadIdx.x % kWarp < plan.channels) parked[threadIdx.x / kWarp][lane] = sums;
+  __syncthreads();
+  if (member == 0 && count > 0) {
+    for (int warp = 1; warp < blockDim.x / kWarp; ++warp) sums += parked[warp][lane];
+    shared_coefficients[lane] =
+        kBackward ? channel.finish_backward(p, sums, true) : channel.finish_forward(p, sums, true);
+  }
+  __syncthreads();
+  if (count == 0) return;
+
+  const Coefficients<float> c = shared_coefficients[lane];
+  if constexpr (kBackward) {
+    write(p.grad_residual, g);
+    UNROLL for (int i = 0; i < R; ++i) {
+      g[i] = fmaf(g[i], c.scale, c.offset);
+      if (p.training) g[i] = fmaf(centred[i], c.slope, g[i]);
+    }
+    write(p.grad_input, g);
+  } else {
+    UNROLL for (int i = 0; i < R; ++i) {
+      z[i] = fmaf(widen(inputs[i]) - c.mean, c.scale, c.bias) + widen(residuals[i]);
+    }
+    activate<float, kIsCoarse<T>>(p.activation, z);
+    write(p.output, z);
+  }
+}
+
+}  // namespace
+
+void run_small(const Problem& p, const Plan& plan, const Device& device) {
+  const Grid grid{plan.groups, plan.threads, 0, true};
+  dispatch_dtype<2, 4>(p.dtype, [&]<typename T>(T) {
+    if (p.backward) return launch<normalize_small<T, true>>(device, grid, p, plan);
+    launch<normalize_small<T, false>>(device, grid, p, plan);
+  });
+}
+
+}  // namespace torch_ext::batch_norm
