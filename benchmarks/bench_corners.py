@@ -112,10 +112,9 @@ def make_row(layer: Layer, batch: int, dtype: torch.dtype, layout: str, device: 
         )
 
     name = f"{harness.describe(shape, dtype, layout)} {layer.text}".strip()
-    operators = (functools.partial(call, module) for module in (ours, stock))
-    return harness.Row(
-        layer.group, name, make_arguments, *operators, 4 * math.prod(shape) * dtype.itemsize
-    )  # type: ignore[call-arg,arg-type]
+    mine, theirs = (functools.partial(call, module) for module in (ours, stock))
+    floor_bytes = 4 * math.prod(shape) * dtype.itemsize
+    return harness.Row(layer.group, name, make_arguments, mine, theirs, floor_bytes)
 
 
 def check(row: harness.Row) -> None:

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 
-Job, Result = TypeVar("Job"), TypeVar("Result")
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 
 
 @dataclass

@@ -14,7 +14,8 @@ def main(device: str) -> None:
     graph = hipdnn.pygraph(handle=handle, io_data_type=hipdnn.data_type.FLOAT, name="norm")
     inputs = {graph.tensor_like(t): t for t in (x, scale, bias, mean, var)}
     epsilon, momentum = (graph.tensor([1, 1, 1, 1]).set_value(value) for value in (1e-5, 0.1))
-    results = graph.batchnorm(*inputs, epsilon, momentum)  # type: ignore[call-arg]
+    X, SCALE, BIAS, MEAN, VAR = inputs
+    results = graph.batchnorm(X, SCALE, BIAS, MEAN, VAR, epsilon, momentum)
     for result in results:
         result.set_output(True)
     graph.build(handle)

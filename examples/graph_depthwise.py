@@ -5,6 +5,7 @@ import importlib.util
 
 import torch
 import torch.nn.functional as F
+from torch.utils.dlpack import from_dlpack
 
 import torch_ext.graph as cudnn
 
@@ -25,7 +26,7 @@ def main(device: str) -> None:
     print(graph)
 
     graph.execute({X: x, W: weight, B: bias, Y: y}, xp.empty(graph.get_workspace_size(), "uint8"))
-    x, weight, bias, y = (torch.from_dlpack(array).cpu() for array in (x, weight, bias, y))
+    x, weight, bias, y = (from_dlpack(array).cpu() for array in (x, weight, bias, y))
     expected = F.conv2d(x.float(), weight.float(), bias.flatten().float(), padding=1, groups=64)
     torch.testing.assert_close(y, expected.half())
     print("The result matches PyTorch's.")

@@ -14,8 +14,21 @@ import torchvision
 from expecttest import assert_expected_inline
 
 import torch_ext
-from tests.checks import message_of
+from tests.checks import message_of, noise
+from tests.layouts import channels_last
 from torch_ext import accelerate
+
+TRANSFORMS = {
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda model: pickle.loads(pickle.dumps(model)),
+    "compile": torch.compile(fullgraph=True, backend="aot_eager"),
+    "fx": torch.fx.symbolic_trace,
+    "export": lambda model: torch.export.export(model, (image_for(model),)).module(),
+}
+
+
+def image_for(model):
+    return channels_last(noise(3, 4, 6, 6, seed=0)).to(next(model.parameters()).dtype)
 
 
 def block():
@@ -87,25 +100,22 @@ def test_leaves_alone_what_it_does_not_know():
 @pytest.mark.parametrize(
     "transform",
     [
-        copy.deepcopy,
-        lambda model: pickle.loads(pickle.dumps(model)),
-        torch.compile(fullgraph=True, backend="aot_eager"),
-        torch.fx.symbolic_trace,
-        lambda model: torch.export.export(model, (torch.randn(2, 4, 5, 5),)).module(),
+        *TRANSFORMS.values(),
         torch.nn.SyncBatchNorm.convert_sync_batchnorm,
         lambda model: accelerate(timm.layers.convert_sync_batchnorm(model)),
     ],
-    ids=["deepcopy", "pickle", "compile", "fx", "export", "sync", "timm_sync"],
+    ids=[*TRANSFORMS, "sync", "timm_sync"],
 )
 def test_accelerated_model_survives(transform):
-    stock, x = block(), torch.randn(2, 4, 5, 5)
+    x = image_for(stock := block())
     ours = transform(accelerate(copy.deepcopy(stock)))
     torch.testing.assert_close(ours(x), stock(x))
     torch.testing.assert_close(list(ours.buffers()), list(stock.buffers()))
 
 
-def test_opens_a_model_pickled_by_the_first_release():
-    stored = torch.load(Path(__file__).parent / "stored/model_0.1.pt", weights_only=False)
+@pytest.mark.parametrize("name", ["model_0.1.pt", "blocks_0.1.pt"])
+def test_opens_a_model_pickled_by_an_earlier_release(name):
+    stored = torch.load(Path(__file__).parent / "stored" / name, weights_only=False)
     torch.testing.assert_close(stored["model"](stored["input"]), stored["output"])
 
 

@@ -3,7 +3,6 @@
 import copy
 import gc
 import inspect
-import pickle
 import weakref
 
 import pytest
@@ -18,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.checks import kernel_ops, noise
 from tests.layouts import channels_last
+from tests.test_accelerate import TRANSFORMS
 from torch_ext import accelerate
 from torch_ext.fusion import program
 
@@ -175,22 +175,25 @@ def test_bottleneck_is_rewritten(monkeypatch):
     )
     shortcut = nn.Sequential(nn.Conv2d(4, 8, 1), nn.BatchNorm2d(8))
     accelerate(torchvision.models.resnet.Bottleneck(4, 2, downsample=shortcut).double())(image())
-    calls = [node for node in graphs[0].nodes if node.op == "call_function"]
+    calls = [
+        node
+        for node in graphs[0].nodes
+        if node.op.startswith("call") and "is_lookup" not in node.meta
+    ]
     lines = [
-        node.format_node().partition("torch_ext.fusion.")[2].replace(", kwargs = {})", "")
-        for node in calls
+        f"{node} = {getattr(node.target, '__name__', node.target)}{node.args}" for node in calls
     ]
     assert_expected_inline(
-        "\n".join(filter(None, lines)),
+        "\n".join(lines).replace("getitem", "layer"),
         """\
-reader.call](args = (%getitem, %input_1)
-program._norm](args = (%call, %getitem_1, (relu, 0.0))
-reader.call](args = (%getitem_2, %_norm_4)
-program._norm](args = (%call_1, %getitem_3, (relu, 0.0))
-reader.call](args = (%getitem_4, %_norm_5)
-reader.call](args = (%getitem_6, %input_1)
-program._norm](args = (%call_3, %getitem_7, (None, 0.0))
-program._norm_sum](args = (%call_2, %getitem_5, %_norm_3, True, True, (relu, 0.0))""",
+call = forward(layer, input_1)
+_norm_4 = _norm(call, layer_1, ('relu', 0.0))
+call_1 = forward(layer_2, _norm_4)
+_norm_5 = _norm(call_1, layer_3, ('relu', 0.0))
+call_2 = forward(layer_4, _norm_5)
+call_3 = forward(layer_6, input_1)
+_norm_3 = _norm(call_3, layer_7, (None, 0.0))
+_norm_sum = _norm_sum(call_2, layer_5, _norm_3, True, True, ('relu', 0.0))""",
     )
 
 
@@ -261,17 +264,7 @@ def two_blocks():
     return nn.Sequential(inverted, torchvision.models.resnet.BasicBlock(4, 4))
 
 
-@pytest.mark.parametrize(
-    "transform",
-    [
-        copy.deepcopy,
-        lambda model: pickle.loads(pickle.dumps(model)),
-        torch.compile(fullgraph=True, backend="aot_eager"),
-        torch.fx.symbolic_trace,
-        lambda model: torch.export.export(model, (image(),)).module(),
-    ],
-    ids=["deepcopy", "pickle", "compile", "fx", "export"],
-)
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_survives(transform):
     ours, stock = pair(two_blocks)
     step(ours, image()), step(stock, image())

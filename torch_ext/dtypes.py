@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from torch_ext import _library
 
@@ -129,7 +130,7 @@ def _locate(array: Any) -> _Located:
                 "torch_ext.dtypes: expected a tensor, or an array with DLPack or an array "
                 f"interface, got {type(array).__name__}"
             )
-        array = torch.from_dlpack(array)
+        array = from_dlpack(array)
     if array.layout != torch.strided or array.is_nested or array.is_neg():
         raise TypeError("torch_ext.dtypes: expected a plain strided tensor, got another kind")
     shape, strides = tuple(array.shape), array.stride()

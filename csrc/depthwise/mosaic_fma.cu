@@ -293,7 +293,7 @@ void run_mosaic_fma(const Problem& p, const Plan& plan, const Device& device) {
     constexpr int K = Filter::value, S = Stride::value;
     dispatch_value<false, true>(p.is_normed(), [&]<typename Normed>(Normed) {
       if constexpr (!mosaic_uses_mma(sizeof(T), K, S)) {
-        constexpr bool kNormed = Normed::value && K <= MosaicFma::kWidestNormed;
+        constexpr bool kNormed = Normed::value && K <= kWidestNormed;
         if (p.backward) return launch<mosaic_fma_backward<T, K, S, kNormed>>(device, grid, p, plan);
         launch<mosaic_fma_forward<T, K, S, kNormed>>(device, grid, p, plan);
       }

@@ -384,7 +384,8 @@ Plan plan_square(const Problem& p, const DeviceLimits& limits, int64_t choice) {
 
 // The families in order of preference. Only some of them serve norms.
 Plan plan_gpu(const Problem& p, const DeviceLimits& limits, int64_t choice) {
-  const Plan points = p.is_normed() ? Plan{} : plan_points(p, limits);
+  Plan points = plan_points(p, limits);
+  if (!points.serves_norms_of(p)) points = {};
   const double products =
       (double(points.inputs.count) + points.outputs.count) * p.channels * p.taps();
   if (points.stages > 0 && products <= kMostSmallProducts && !is_on(Switch::no_small_kernels)) {

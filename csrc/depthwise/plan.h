@@ -113,8 +113,9 @@ struct Plan {
 
   // _kernel_abilities in torch_ext/ops/chain.py foresees this.
   bool serves_norms_of(const Problem& p) const {
-    return !p.is_normed() || kernel == Kernel::cpu ||
-           (kernel == Kernel::mosaic_fma && p.h.filter <= MosaicFma::kWidestNormed);
+    if (!p.is_normed() || kernel == Kernel::cpu) return true;
+    return p.h.filter <= kWidestNormed &&
+           (kernel == Kernel::mosaic_fma || (kernel == Kernel::points && !p.moments));
   }
 };
 

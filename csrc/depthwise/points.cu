@@ -58,6 +58,8 @@ __global__ void __launch_bounds__(kMostPointThreads)
   await_previous_kernel();
   if (kBackward) admit_next_kernel();
 
+  const bool normalizes = !kBackward && K <= kWidestNormed && p.before && channel < p.channels;
+  const Affine<float> norm = normalizes ? read_norm<T>(p.before, channel) : Affine<float>{};
   const float* const staged =
       stage_filters<T, K>(p, first_channel, plan.channels, shared_memory()) + lane * (kTaps + 1);
   float filter[kTaps + 1], gradients[kTaps + 1] = {};
@@ -70,10 +72,17 @@ __global__ void __launch_bounds__(kMostPointThreads)
     const T* const plane = source.at<T>(at.image, channel);
     float x = 0, sum[] = {kBackward ? 0 : filter[kTaps]};
     if (kBackward && p.grad_weight) x = widen(*p.input.at<T>(at.image, channel, at.row, at.column));
+    float found[kTaps];
     UNROLL for (int tap = 0; tap < kTaps; ++tap) {
-      const int r = tap / K, s = tap % K;
-      const float found = widen(*stepped(plane, sizeof(T), rows.offsets[r] + columns.offsets[s]));
-      const float value = rows.exists[r] & columns.exists[s] ? found : 0;
+      found[tap] =
+          widen(*stepped(plane, sizeof(T), rows.offsets[tap / K] + columns.offsets[tap % K]));
+    }
+    if (normalizes) {
+      UNROLL for (float& value : found) value = fmaf(value - norm.mean, norm.scale, norm.bias);
+      activate<float, kIsCoarse<T>>(p.input_activation, found);
+    }
+    UNROLL for (int tap = 0; tap < kTaps; ++tap) {
+      const float value = rows.exists[tap / K] & columns.exists[tap % K] ? found[tap] : 0;
       sum[0] = fmaf(filter[tap], value, sum[0]);
       if (kBackward) gradients[tap] = fmaf(x, value, gradients[tap]);
     }

@@ -14,6 +14,9 @@ HOST_DEVICE constexpr int filter_bytes(int channels, int filter) {
   return round_up(channels * (filter * filter + 1) * 4, 128);
 }
 
+// Of the filters whose kernels can apply the norm before them.
+constexpr int kWidestNormed = 5;
+
 // The table of the norm before the convolution, which follows them.
 HOST_DEVICE constexpr int norm_bytes(int channels) { return round_up(channels * 3 * 4, 128); }
 
@@ -34,7 +37,7 @@ constexpr bool mosaic_uses_mma(int element_bytes, int filter, int stride) {
 }
 
 struct MosaicFma {
-  static constexpr int kFewestStrips = 2, kStages = 4, kWidestNormed = 5;
+  static constexpr int kFewestStrips = 2, kStages = 4;
 
   int lanes;    // adjacent channels in a thread
   int columns;  // positions in a strip

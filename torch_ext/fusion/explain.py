@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import inspect
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -73,7 +74,7 @@ def _verdict(layer: Module, notes: dict[str, None], absorbed: set[Module]) -> st
 def _absorbed(model: Module) -> Iterator[Module]:
     for module in model.modules():
         if isinstance(module, layers.FusingGate):
-            yield module.nonlinearity  # type: ignore[attr-defined]
+            yield module.get_submodule("nonlinearity")
         if stock_class := getattr(type(module).forward, "stock_class", None):
             found, modules = program.find_program(module, stock_class) or (None, [])
             yield from (modules[index] for index in (found.absorbed if found else ()))
@@ -92,29 +93,24 @@ def _undone(model: Module) -> Iterator[None]:
             buffer.data.copy_(values)
 
 
+def _running_layer() -> object:
+    """The innermost of ours on the call stack. A pool has no tensor to be known by."""
+    owners = (entry.frame.f_locals.get("self") for entry in inspect.stack(0))
+    return next((owner for owner in owners if isinstance(owner, _OURS)), None)
+
+
 class _Recorder(TorchDispatchMode):
     """Notes each kernel op under the layers whose tensors it takes. A hook would stop fusion."""
 
     def __init__(self, model: Module) -> None:
         super().__init__()
         self.notes: dict[Any, dict[str, None]] = collections.defaultdict(dict)
-        self._layers = [layer for layer in model.modules() if isinstance(layer, _OURS)]
+        ours = [layer for layer in model.modules() if isinstance(layer, _OURS)]
         self._owners = {
             tensor.data_ptr(): layer
-            for layer in self._layers
+            for layer in ours
             for tensor in (*layer.parameters(), *layer.buffers())
         }
-        self._running: Module | None = None  # of the pools, which have no tensors and never fuse
-
-    def __enter__(self) -> "_Recorder":
-        pools = (layer for layer in self._layers if "Pool" in type(layer).__name__)
-        self._hooks = [layer.register_forward_pre_hook(self._note_running) for layer in pools]
-        return super().__enter__()  # type: ignore[no-any-return]
-
-    def __exit__(self, *details: Any) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        super().__exit__(*details)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
@@ -122,9 +118,6 @@ class _Recorder(TorchDispatchMode):
             names = (argument.name for argument in op._schema.arguments)
             self._note(op._schema.name.partition("::_")[2], dict(zip(names, args, strict=False)))
         return result
-
-    def _note_running(self, layer: Module, _: Any) -> None:
-        self._running = layer
 
     def _note(self, op: str, given: dict[str, Any]) -> None:
         def note(text: str, *names: str) -> None:
@@ -136,7 +129,7 @@ class _Recorder(TorchDispatchMode):
             return f", with {ACTIVATIONS[given[name]]}" if given.get(name) else ""
 
         if op == "pool":
-            self.notes[self._running][
+            self.notes[_running_layer()][
                 f"kernel {pool.plan(*list(given.values())[:4])['kernel']}"
             ] = None
         elif op == "glu":
@@ -148,7 +141,7 @@ class _Recorder(TorchDispatchMode):
             text += ", statistics given" * (given.get("moments") is not None)
             note(text, "weight", "running_mean")
         elif op.startswith("depthwise"):
-            arguments = given["input"], given["weight"], given["window"], False, []
+            arguments: Any = given["input"], given["weight"], given["window"], False, []
             kernel = json.loads(torch.ops.torch_ext._depthwise_plan(*arguments))["kernel"]
             own = "" if "normed" in op else with_activation()
             note(

@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
 class Guards:
     def __init__(self) -> None:
-        self._children: dict[tuple[int, str], tuple[int, type, bool]] = {}
+        self._children: dict[tuple[int, str], tuple[int, Any, bool]] = {}
         self._facts: dict[tuple[int, str], tuple[int, Callable[[Any], Any], Any]] = {}
         self._names: dict[tuple[int, str], tuple[Callable[[], Any], Any]] = {}
         self._distinct = 0

@@ -46,8 +46,8 @@ class Program:
         except UnreadableError:
             self.guards.seal(module)
             return
-        graph = reader.graph
-        found = [one for one in patterns.find(graph, _Dialect(reader)) if len(one.nodes) > 1]
+        graph, dialect = reader.graph, _Dialect(reader)
+        found = [one for one in patterns.find(graph, dialect) if len(one.nodes) > 1]
         for nodes in (one.nodes for one in found):
             outermost = {
                 id(node.meta["scope"][0]) if node.meta["scope"] else id(node) for node in nodes
@@ -57,6 +57,8 @@ class Program:
             self.absorbed.update(scope[-1].index for scope in scopes if scope)
         if self.spans_children and sees_hooks:
             patterns.rewrite(graph, found, _call_for)
+            for node in filter(dialect.is_pure, graph.nodes):  # no hook needs their `__call__`
+                node.op, node.target = "call_method", "forward"
             code = graph.python_code("self")
             exec(compile(code.src, f"<fused {type(module).__name__}>", "exec"), code.globals)
             self.run = code.globals["forward"]
@@ -124,7 +126,7 @@ class _Dialect:
 
     def input_of_depthwise(self, node: Node) -> Any:
         place = node.meta.get("place")
-        if not self._is_pure(node) or type(place.module) is not nn.DepthwiseConv2d:  # type: ignore[union-attr]
+        if not self.is_pure(node) or type(place.module) is not nn.DepthwiseConv2d:  # type: ignore[union-attr]
             return None
         names = "padding_mode", "activation", "padding"
         mode, activation, padding = (self._reader.guards.fact(place, name) for name in names)  # type: ignore[arg-type]
@@ -137,9 +139,9 @@ class _Dialect:
     def can_pass(self, node: Node, run: NormRun | None) -> bool:
         if node.target is _norm:
             return run is None or node.meta["place"].module is not run.norm.meta["place"].module
-        return "is_lookup" in node.meta or self._is_pure(node)
+        return "is_lookup" in node.meta or self.is_pure(node)
 
-    def _is_pure(self, node: Node) -> bool:
+    def is_pure(self, node: Node) -> bool:
         if node.target is not call or "place" not in node.meta:
             return False
         module = node.meta["place"].module

@@ -348,7 +348,7 @@ class _Frame:
         ):
             return result
         function = callee.value if isinstance(callee, _Global) else None
-        if function is torch.jit.is_scripting:
+        if function is torch.jit.is_scripting:  # type: ignore[attr-defined]
             return False
         if function is getattr and len(arguments) > 1 and type(arguments[1]) is str:
             return self._attribute(*arguments)

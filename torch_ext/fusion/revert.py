@@ -13,6 +13,12 @@ from torch_ext.fusion.accelerate import REPLACEMENTS, Model, expect_model
 
 _STOCK = {ours: stock for stock, ours in REPLACEMENTS.items()}
 _ACTIVATIONS = {name: kind for kind, name in layers.ACTIVATIONS.items()}
+_PADS = {
+    "zeros": "Zero",
+    "reflect": "Reflection",
+    "replicate": "Replication",
+    "circular": "Circular",
+}
 
 
 def revert(model: Model) -> Model:
@@ -33,7 +39,7 @@ def revert_layer(module: Any) -> None:
         module._modules.pop("_fused", None)
         # What `convert_sync_batchnorm` made of a timm norm calls its children only through us.
         if mixin is layers.FusingNormAct and type(module) is torch.nn.SyncBatchNorm:
-            _surround(module, [], [module._modules.pop(name) for name in ("drop", "act")])
+            _surround(module, [], [_take_child(module, name) for name in ("drop", "act")])
     elif kind is nn.DepthwiseConv2dGLU:
         names = "input_activation", "gate", "interleaved", "negative_slope"
         activation, gate, interleaved, slope = (vars(module).pop(name) for name in names)
@@ -52,12 +58,8 @@ def revert_layer(module: Any) -> None:
         _surround(module, before, _activation(activation, slope))
 
 
-_PADS = {
-    "zeros": "Zero",
-    "reflect": "Reflection",
-    "replicate": "Replication",
-    "circular": "Circular",
-}
+def _take_child(module: Module, name: str) -> Any:
+    return module._modules.pop(name)
 
 
 def _activation(name: str | None, slope: float) -> list[Module]:

@@ -3,7 +3,7 @@
 import json
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch_ext.graph._memory import Memory, View
 from torch_ext.graph._plan import Plan, memories_of
 from torch_ext.graph._tensor import tensor
 
+Value = TypeVar("Value")
 Calls = list[tuple[Callable[..., Any], list[Any]]]
 
 _MOST_REMEMBERED = 1024
@@ -77,7 +78,7 @@ class Executable:
     def run(self, pack: Mapping[Any, Any], workspace: Any) -> None:
         addresses, written = [len(pack)], []
         for port in self.ports:
-            value = pack.get(port.tensor)
+            value: Any = pack.get(port.tensor)
             if value is None:
                 value = pack.get(port.uid)
             if type(value) is int:
@@ -196,7 +197,7 @@ def _is_address(value: Any) -> bool:
     return hasattr(value, "__index__") and not hasattr(value, "__len__")
 
 
-def _remember(table: dict[Any, Any], key: Any, value: Any) -> Any:
+def _remember(table: dict[Any, Value], key: Any, value: Value) -> Value:
     if len(table) >= _MOST_REMEMBERED:
         table.clear()
     table[key] = value

@@ -45,6 +45,8 @@ class Target:
 class Lowering:
     """`steps` run the nodes. A tensor that a kernel cannot take as it is goes through a copy."""
 
+    _dense: tuple[int, ...] | None
+
     def __init__(self, nodes: Sequence[Node], target: Target, fuses: bool, choice: int) -> None:
         self.steps: list[Step] = []
         self._target, self._choice = target, choice
@@ -129,7 +131,7 @@ class Lowering:
         self._norm(
             "_batch_norm_backward_out",
             group,
-            group.recomputed and group.recomputed.inputs["bias"],
+            group.recomputed.inputs["bias"] if group.recomputed else None,
             [gradient, of_input, passed],
             [*saved, *of_parameters],
             lambda: [
@@ -225,7 +227,7 @@ class Lowering:
     def _begin(self, group: Group) -> None:
         self._group = group
         self._dtype = torch.float32  # of the step's images
-        self._dense: tuple[int, ...] | None = None  # the strides that they must have
+        self._dense = None  # the strides that they must have
         self._writes: list[View] = []
         self._copies_after: list[tuple[View, View]] = []
         for node in group.nodes:
@@ -286,7 +288,7 @@ class Lowering:
         return self._view(node.inputs[key])._replace(dim=(), stride=())
 
     def _image(self, one: tensor | None, written: bool = False) -> View | None:
-        return one and self._staged(self._view(one), self._dtype, self._dense, written)
+        return self._staged(self._view(one), self._dtype, self._dense, written) if one else None
 
     def _vector(self, one: tensor | None, written: bool = False) -> View | None:
         if one is None:

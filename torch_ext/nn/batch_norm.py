@@ -11,23 +11,36 @@ from torch_ext.ops import collectives, dispatch
 from torch_ext.ops.activation import activation_code, describe_activation, stock_activation
 from torch_ext.ops.batch_norm import layer_batch_norm
 
+_BUFFERS, _PARAMETERS = {"running_mean", "running_var", "num_batches_tracked"}, {"weight", "bias"}
+
 
 def read_layer(
     layer: _BatchNorm, activation: str | None, negative_slope: float, residual: Tensor | None = None
 ) -> tuple[Any, ...]:
     """Any stock norm layer's parameters, buffers and mode, as `layer_batch_norm` takes them."""
-    mean, var, counter, momentum = layer.running_mean, layer.running_var, None, layer.momentum
+    # A module's `__getattr__` is slow enough to show in a small step, so its tables come first.
+    buffers, parameters, momentum = layer._buffers, layer._parameters, layer.momentum
+    if buffers.keys() == _BUFFERS and parameters.keys() == _PARAMETERS:
+        mean, var = buffers["running_mean"], buffers["running_var"]
+        counter, weight, bias = (
+            buffers["num_batches_tracked"],
+            parameters["weight"],
+            parameters["bias"],
+        )
+    else:
+        mean, var, weight, bias = layer.running_mean, layer.running_var, layer.weight, layer.bias
+        counter = getattr(layer, "num_batches_tracked", None)
     uses_batch = layer.training or (mean is None and var is None)
-    if layer.training and layer.track_running_stats:
-        counter = layer.num_batches_tracked
-    elif layer.training:
-        mean = var = None
+    if not layer.training:
+        counter = None
+    elif not layer.track_running_stats:
+        mean = var = counter = None
     if counter is None and momentum is None:
         momentum = 0.0
     group = None
     if layer.training and isinstance(layer, torch.nn.SyncBatchNorm):
         group = collectives.name_if_shared(layer.process_group)
-    stock_arguments = mean, var, layer.weight, layer.bias, uses_batch, momentum, layer.eps
+    stock_arguments = mean, var, weight, bias, uses_batch, momentum, layer.eps
     return *stock_arguments, activation, negative_slope, residual, counter, group
 
 
