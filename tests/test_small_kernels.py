@@ -21,6 +21,7 @@ CASES = [
     *batch_norm.CASES,
     *(batch_norm.norm((1, channels, 14, 14), activation="silu") for channels in (27, 600, 2200)),
     batch_norm.norm((1, 3, 64, 64)),
+    batch_norm.norm((2, 3, 61, 61), activation="gelu", adds=True),
 ]
 
 
@@ -60,8 +61,8 @@ def test_plans():
 (1, 180, 14, 14) stride 196: points 180x7, small 180x2
 (1, 180, 14, 14) stride 1: points 150x8, small 90x4
 (1, 24, 56, 56) stride 3136: points 312x8, small 24x16
-(1, 24, 56, 56) stride 1: points 392x8, pixels 132x8
-(8, 57, 28, 28) stride 784: points 513x8, planes 57x16
+(1, 24, 56, 56) stride 1: points 392x8, small 12x16
+(8, 57, 28, 28) stride 784: points 513x8, small 57x16
 (8, 57, 28, 28) stride 1: points 528x8, pixels 132x16
 (64, 57, 28, 28) stride 784: planes_mma 627x4, planes 57x16
 (64, 57, 28, 28) stride 1: points 528x8, pixels 132x16""",

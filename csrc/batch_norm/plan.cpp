@@ -157,14 +157,19 @@ Plan plan_small(const Problem& p, const DeviceLimits& limits) {
     return {};
   }
 
-  // Adjacent channels share sectors, so a block takes more of them while the GPU stays busy.
+  // Each place of a block's channels costs a sector, so a block takes more channels while the GPU
+  // stays busy, or while the sectors are many.
+  constexpr int kFewSectors = 1 << 16, kMostSectors = 1 << 18;
   int lanes = p.channels_last() ? kFewestLanes : 1;
-  while (p.channels_last() && lanes < kMostHeldChannels &&
-         p.channels >= lanes * limits.multiprocessors &&
-         2 * lanes * p.count() <= kMostThreads * kHeldValues) {
+  const auto fit = [&](int channels) {
+    return channels * p.count() <= kMostThreads * kMostHeldValues;
+  };
+  const auto sectors = [&] { return p.channels_last() * p.count() * p.channels / lanes; };
+  while (p.channels_last() && lanes < kMostHeldChannels && fit(2 * lanes) &&
+         (p.channels >= lanes * limits.multiprocessors || sectors() > kFewSectors)) {
     lanes *= 2;
   }
-  if (lanes * p.count() > kMostThreads * kHeldValues) return {};
+  if (!fit(lanes) || sectors() > kMostSectors) return {};
   const int threads =
       std::min<int>(round_up(ceil_div(p.count(), kUsualValues) * lanes, 32), kMostThreads);
   const int groups = ceil_div(p.channels, lanes);

@@ -12,8 +12,8 @@ namespace torch_ext::batch_norm {
 // A GPU thread moves chunks of 16 bytes, and keeps this many of them in flight.
 constexpr int kChunkBytes = 16, kInFlight = 6, kMostThreads = 512;
 
-// The small kernel's values in a thread, and channels in a block.
-constexpr int kHeldValues = 8, kMostHeldChannels = 16;
+// By the small kernel: in a thread, and in a block.
+constexpr int kMostHeldValues = 16, kMostHeldChannels = 16;
 
 // The most adjacent elements that a CPU task works on at once.
 constexpr int kStripElements = 512;

@@ -1,7 +1,7 @@
 // Batch norm for problems so small that set-up is most of their time.
 //
 // A block owns a few whole channels and keeps their values in registers, so it meets no other
-// block and reads memory once. Threads lie across its channels first.
+// block and reads memory once. Threads lie across its channels first, and hold up to R values.
 #include "batch_norm/plan.h"
 #include "common/launch.cuh"
 #include "common/ptx.cuh"
@@ -11,10 +11,9 @@
 namespace torch_ext::batch_norm {
 namespace {
 
-template <typename T, bool kBackward>
+template <typename T, int R, bool kBackward>
 __global__ void __launch_bounds__(kMostThreads, 1)
     normalize_small(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
-  constexpr int R = kHeldValues;
   __shared__ Sums parked[kMostThreads / kWarp][kMostHeldChannels];
   __shared__ Coefficients<float> shared_coefficients[kMostHeldChannels];
   const int lane = threadIdx.x & (plan.channels - 1), member = threadIdx.x / plan.channels;
@@ -100,9 +99,12 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 
 void run_small(const Problem& p, const Plan& plan, const Device& device) {
   const Grid grid{plan.groups, plan.threads, 0, true};
+  const int held = std::bit_ceil(std::max<unsigned>(ceil_div(p.count(), plan.members), 4));
   dispatch_dtype<2, 4>(p.dtype, [&]<typename T>(T) {
-    if (p.backward) return launch<normalize_small<T, true>>(device, grid, p, plan);
-    launch<normalize_small<T, false>>(device, grid, p, plan);
+    dispatch_value<4, 8, kMostHeldValues>(held, [&]<typename R>(R) {
+      if (p.backward) return launch<normalize_small<T, R::value, true>>(device, grid, p, plan);
+      launch<normalize_small<T, R::value, false>>(device, grid, p, plan);
+    });
   });
 }
 
