@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,9 @@ def workloads(device: str) -> Iterator[tuple[Workload, bool]]:
     yield from ((Workload(name, batch, device), True) for name, batch in MODELS.items())
     yield Workload("convnext_tiny", 64, device, options={"kernel_sizes": 31}), True
     for name in MODELS:
-        yield Workload(name, 256, device, True), name == "mobilenetv2_100"
+        compiles = name == "mobilenetv2_100"
+        yield Workload(name, 2, device), False
+        yield from ((Workload(name, batch, device, True), compiles) for batch in (1, 256))
 
 
 def run_job(job: list[Case], turn: turns.Turns) -> Figures:
@@ -36,7 +38,7 @@ def run_job(job: list[Case], turn: turns.Turns) -> Figures:
             for workload, steps in cases:
                 figures = {name: measure(step, device) for name, step in steps.items()}
                 # Where the host is the limit, its drift would swamp the difference.
-                for name, step in [*steps.items()] * (5 if workload.batch <= 2 else 1):
+                for name, step in [*steps.items()] * (3 if workload.batch <= 2 else 1):
                     figures[name]["wall ms"] = min(figures[name]["wall ms"], step.wall_time(0.05))
                 found[label_of(workload)] = figures
                 print(*label_of(workload), figures, flush=True)
@@ -61,22 +63,24 @@ def label_of(workload: Workload) -> tuple[str, str, int]:
     return workload.model + options, "inference" if workload.infers else "training", workload.batch
 
 
-def main(
-    title: str = "models",
-    make_workloads: Callable[[str], Iterator[tuple[Workload, bool]]] = workloads,
-) -> None:
+def order(item: tuple[tuple[str, str, int], object]) -> tuple[bool, bool]:
+    _, step, batch = item[0]
+    return step == "inference", batch <= 2
+
+
+def main() -> None:
     arguments = report.parse_arguments(
         __doc__, jobs="processes at once, each with a model's memory"
     )
     jobs: dict[Any, list[Case]] = {}
-    for workload, compiles in make_workloads(arguments.device):
+    for workload, compiles in workloads(arguments.device):
         if re.search(arguments.only, " ".join(map(str, label := label_of(workload)))):
             # Each compiler has a process of its own, so that they can work side by side.
             compilers = [(name,) for name in CONTENDERS[2:]] * (
                 compiles and not arguments.no_compile
             )
             for names in (CONTENDERS[:2], *compilers):
-                owner = (label[0], workload.batch) if len(names) > 1 else label
+                owner = (label[0], max(workload.batch, 2)) if len(names) > 1 else label
                 jobs.setdefault((owner, names), []).append((workload, names))
     found: Figures = {}
     for share in turns.run(run_job, list(jobs.values()), arguments.jobs):
@@ -85,7 +89,7 @@ def main(
 
     def table(stock: str, ours: str) -> list[report.Record]:
         records = []
-        for label, figures in sorted(found.items(), key=lambda item: item[0][1] == "inference"):
+        for label, figures in sorted(found.items(), key=order):
             record: report.Record = dict(zip(("model", "step", "batch"), label, strict=True))
             for column in sorted(figures.get(ours, ())):
                 theirs, mine = figures[stock][column], figures[ours][column]
@@ -99,7 +103,7 @@ def main(
         "accelerate against eager": table("eager", "accelerate"),
         "Our backend against torch.compile": table("compile", "backend"),
     }
-    report.publish(title, arguments, tables)
+    report.publish("models", arguments, tables)
 
 
 if __name__ == "__main__":

@@ -80,10 +80,12 @@ torch_ext::depthwise_conv2d.padding(Tensor input, Tensor weight, Tensor? bias=No
 torch_ext::depthwise_conv2d_glu(Tensor input, Tensor weight, Tensor? bias=None, int[2] padding=1, *, str? input_activation=None, str? gate="silu", bool interleaved=False, float negative_slope=0.01) -> Tensor
 torch_ext.accelerate(model)
 torch_ext.dtypes
+torch_ext.explain(model, *inputs, **keywords)
 torch_ext.functional
 torch_ext.graph
 torch_ext.nn
 torch_ext.optim
+torch_ext.revert(model)
 torch_ext.functional.adamw_(params, grads, exp_avgs, exp_avg_sqs, steps, max_exp_avg_sqs=(), residuals=(), *, lr=0.001, beta1=0.9, beta2=0.999, eps=1e-08, weight_decay=0.01, maximize=False, formula='torch', compensation=None, seed=0, max_grad_norm=None, grad_scale=None, found_inf=None)
 torch_ext.functional.adaptive_avg_pool1d(input, output_size, *, out=None)
 torch_ext.functional.adaptive_avg_pool2d(input, output_size, *, out=None)

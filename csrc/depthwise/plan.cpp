@@ -294,8 +294,10 @@ Plan plan_planes(const Problem& p, const Layout& layout, const DeviceLimits& lim
                      int(std::bit_width(unsigned(threads / images))) - 1, layout.paired}};
       const PlanesTiling& tiling = plan.planes;
 
-      // Tensor-core walkers read on below the last plane, and mask what they find.
-      const int overrun = mma ? (rows + 2 * walk.filter) * p.w.input * bytes + 64 : 0;
+      // Tensor-core walkers read on below the last plane, and mask what they find. The others take
+      // whole steps, and at stride 2 a forward walk's last one ends a row below its windows.
+      const int rows_beyond = mma ? rows + 2 * walk.filter : !p.backward * (walk.stride - 1);
+      const int overrun = rows_beyond * p.w.input * bytes + mma * 64;
       const int staged = images * (tiling.source_pitch + (1 + p.backward) * tiling.target_pitch);
       const int parked = p.backward && !mma ? threads * parked_pitch(1, walk.filter) * 4 : 0;
       plan.shared_bytes = filter_bytes(channels, walk.filter) + std::max(staged + overrun, parked);

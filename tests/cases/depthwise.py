@@ -104,6 +104,7 @@ CASES = [
     conv((2, 4, 14, 14), 13, padding=6),
     conv((5, 3, 13, 11), (3, 2), stride=(3, 2), dilation=(2, 3), padding=(1, 2), multiplier=3),
     conv((2, 4, 9, 9), 2, stride=4),
+    conv((1, 48, 75, 75), 7, stride=2, padding=3),  # tiles of rows that end inside the image
     conv((3, 37, 15, 14), 9, stride=2, padding=4),
     conv((3, 5, 15, 14), 5, stride=(1, 2), padding=(3, 1), activation="silu"),
     conv((2, 3, 23, 22), 5, stride=(4, 2), padding=5, dilation=(2, 4)),

@@ -70,7 +70,7 @@ def depthwise_conv2d(
 
 
 def try_shortcut(layer: Any, input: Tensor) -> Tensor | None:
-    """Runs a layer's everyday call, which has nothing to parse, cast or trace; None for any other.
+    """Runs a layer's everyday call, which has nothing to parse or trace; None for any other.
 
     Each Python step on the way to a small kernel costs several times what it costs in a loop.
     """
@@ -83,7 +83,7 @@ def try_shortcut(layer: Any, input: Tensor) -> Tensor | None:
         case _:
             return None
     dtype, lower, shape = input.dtype, dispatch.autocast_dtype(input), input.shape
-    kept_as = dtype if lower is None else torch.float32 if lower is dtype else None
+    kept_as = dtype if lower is None else torch.float32 if dtype in (lower, torch.float32) else None
     if (
         weight.dtype is not kept_as
         or (bias is not None and bias.dtype is not kept_as)
@@ -93,6 +93,8 @@ def try_shortcut(layer: Any, input: Tensor) -> Tensor | None:
         or not covers(input)
     ):
         return None
+    if lower is not None and dtype is not lower:  # as after a residual sum in fp32
+        input = input.to(lower)
     code = 0 if layer.activation is None else activation_code(_NAMES[2], layer.activation)
     apply = kernels.apply if torch.is_grad_enabled() else kernels.forward
     return apply(input, weight, bias, window, code, layer.negative_slope)
