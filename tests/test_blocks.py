@@ -259,6 +259,30 @@ def test_keeps_its_signature_and_is_not_kept_alive():
     assert [reference() for reference in alive] == [None, None]
 
 
+def test_fx_and_parametrized_blocks_keep_their_classes():
+    traced, parametrized = torch.fx.symbolic_trace(Block()), Block()
+    parametrized.gain = nn.Parameter(torch.ones(1))
+    nn.utils.parametrize.register_parametrization(parametrized, "gain", nn.Tanh())
+    classes = type(traced), type(parametrized)
+    assert (type(accelerate(traced)), type(accelerate(parametrized))) == classes
+    nn.utils.parametrize.remove_parametrizations(parametrized, "gain")
+    assert type(parametrized) is Block
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_child_is_called_as_it_is():
+    ours, stock = pair(
+        lambda: nn.Sequential(
+            torch.jit.script(nn.Sequential(nn.Conv2d(4, 4, 1))),
+            Block(),
+            nn.BatchNorm2d(4),
+            nn.ReLU(),
+        )
+    )
+    for _ in range(2):
+        torch.testing.assert_close(ours(image()), stock(image()))
+
+
 def two_blocks():
     inverted = timm.models._efficientnet_blocks.InvertedResidual(4, 4, exp_ratio=2)
     return nn.Sequential(inverted, torchvision.models.resnet.BasicBlock(4, 4))

@@ -83,16 +83,29 @@ def _class_for(module: Module) -> type | None:
     name = f"{kind.__module__}.{kind.__name__}"
     if why_left(module) is None:
         return REPLACEMENTS[kind]
-    if _defines(module, "forward") or isinstance(module, layers.Mixin):
+    if _defines(module, "forward") or isinstance(module, (layers.Mixin, torch.jit.ScriptModule)):
         return None
     if name in _TIMM_NORMS and _defines(module, "act"):
         return layers.mixed(layers.FusingNormAct, kind)
     if name == _SANA_BLOCK and layers.FusingGate.knows(kind):
         return layers.mixed(layers.FusingGate, kind)
-    if module._modules and Program(module, kind, sees_hooks=False).spans_children:
+    if (
+        module._modules
+        and not _minds_its_class(module)
+        and Program(module, kind, sees_hooks=False).spans_children
+    ):
         is_sequence = kind.forward is torch.nn.Sequential.forward
         return layers.mixed(layers.FusingSequential if is_sequence else layers.FusingBlock, kind)
     return None
+
+
+def _minds_its_class(module: Module) -> bool:
+    """Whether it pickles in a way of its own, as FX's modules do, or will change its class back."""
+    kind = type(module)
+    pickles_plainly = (
+        kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__
+    )
+    return not pickles_plainly or torch.nn.utils.parametrize.is_parametrized(module)
 
 
 def _defines(module: Module, *names: str) -> bool:

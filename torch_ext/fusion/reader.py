@@ -87,7 +87,8 @@ class Reader:
             raise UnreadableError
         self._scope.append(Place(*place))  # a new object, which stands for this one call
         try:
-            is_plain = type(place.module).__call__ is Module.__call__
+            is_scripted = isinstance(place.module, torch.jit.ScriptModule)
+            is_plain = type(place.module).__call__ is Module.__call__ and not is_scripted
             if is_plain and self.is_quiet(place.module):
                 result = self._attempt(self._inline, place, arguments, keywords)
                 if result is not MISSING:
@@ -106,7 +107,7 @@ class Reader:
         forward = self.guards.name(kind, "forward")
         if stock_class := getattr(forward, "stock_class", None):
             forward = self.guards.name(stock_class, "forward")
-        if not place.module._modules and any(place.module._parameters):
+        if not place.module._modules and place.module._parameters:
             raise UnreadableError
         before = len(self.graph.nodes)
         result = self._run(forward, place, arguments, keywords)

@@ -34,7 +34,7 @@ def revert(model: Model) -> Model:
 
 def revert_layer(module: Any) -> None:
     kind = type(module)
-    if layers.Mixin in kind.__mro__[1:] and issubclass(kind.__bases__[0], layers.Mixin):
+    if kind.__module__ == layers.__name__ and issubclass(kind, layers.Mixin):
         mixin, module.__class__ = kind.__bases__
         module._modules.pop("_fused", None)
         # What `convert_sync_batchnorm` made of a timm norm calls its children only through us.
