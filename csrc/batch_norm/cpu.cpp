@@ -173,22 +173,24 @@ class Task {
 
   void sum_gradients(Sums* sums) const {
     const auto c = coefficients();
-    V first[kMostVectors] = {}, second[kMostVectors] = {}, centred[kMostVectors], g[kMostVectors];
+    // A plane's vectors are all of one channel, and share their sums.
+    constexpr int kSums = kChannelsLast ? kMostVectors : 1;
+    V first[kSums] = {}, second[kSums] = {}, centred[kMostVectors], g[kMostVectors];
     int count = 0;
     const auto flush = [&] {
       for (int i = 0; i < channels && kChannelsLast; ++i) {
         sums[i] += {first[i / L][i % L], second[i / L][i % L]};
       }
-      for (int i = 0; i < kMostVectors; ++i) {
-        if (!kChannelsLast) *sums += {lane_sum(first[i]), lane_sum(second[i])};
-        first[i] = second[i] = V{};
-      }
-      count = 0;
+      if (!kChannelsLast) *sums += {lane_sum(first[0]), lane_sum(second[0])};
+      std::fill_n(first, kSums, V{}), std::fill_n(second, kSums, V{}), count = 0;
     };
     for_each_strip([&](const Strip& strip) {
       const int vectors = read_gradient(strip, c, centred, g);
-      for (int i = 0; i < vectors; ++i) first[i] += g[i], second[i] += g[i] * centred[i];
-      if (++count == kPixelsPerFlush) flush();
+      for (int i = 0; i < vectors; ++i) {
+        first[i % kSums] += g[i], second[i % kSums] += g[i] * centred[i];
+      }
+      count += kChannelsLast ? 1 : vectors;
+      if (count >= kPixelsPerFlush) flush();
     });
     flush();
   }
@@ -263,6 +265,7 @@ void normalize(const Problem& p, const Plan& plan) {
   // For the first pass, the table holds the saved statistics or, as the mean, the pivot.
   Table<T> table(p.channels);
   std::vector<Channel<T>> channels;
+  channels.reserve(p.channels);
   for (int i = 0; i < p.channels; ++i) {
     const Channel<T>& channel = channels.emplace_back(p, i);
     table.set(i, p.backward ? channel.saved(p) : Coefficients<Acc<T>>{channel.pivot(p)});
@@ -281,8 +284,8 @@ void normalize(const Problem& p, const Plan& plan) {
   // A task that has whole channels applies them at once, while they are in its cache.
   if (plan.parts == 1) {
     return for_each_task([&](const Work& task) {
-      std::vector<Sums> sums(task.channels);
-      if (p.reduces()) task.reduce(sums.data());
+      Sums sums[kChannelsLast ? kStripElements : 1] = {};
+      if (p.reduces()) task.reduce(sums);
       for (int i = 0; i < task.channels; ++i) finish(task.first_channel + i, sums[i]);
       if (p.applies()) task.apply();
     });
