@@ -326,8 +326,8 @@ def _fake_forward(input: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
     )
 
 
-def _fake_moments(input: Tensor) -> Tensor:
-    return input.new_empty((1, 3, input.size(1)), dtype=torch.float64)
+def fake_moments(input: Tensor, sets: int = 1) -> Tensor:
+    return input.new_empty((sets, 3, input.size(1)), dtype=torch.float64)
 
 
 def _fake_backward(
@@ -339,7 +339,7 @@ def _fake_backward(
         empty_in_format_of(input, input.shape) if needs & _RESIDUAL else None,
         weight.new_empty(weight.shape) if needs & _WEIGHT else None,
         bias.new_empty(bias.shape) if needs & _BIAS else None,
-        _fake_moments(input) if needs & _MOMENTS else None,
+        fake_moments(input) if needs & _MOMENTS else None,
     )
 
 
@@ -347,7 +347,7 @@ _apply = dispatch.direct_apply(_BatchNorm)
 _train = dispatch.kernel_op(_OP, "_batch_norm_train", _fake_forward)
 _infer = dispatch.kernel_op(_OP, "_batch_norm_infer", _fake_forward)
 measure = dispatch.kernel_op(_OP, "_batch_norm_measure", _fake_statistics)
-_moments = dispatch.kernel_op(_OP, "_batch_norm_moments", _fake_moments)
+_moments = dispatch.kernel_op(_OP, "_batch_norm_moments", fake_moments)
 _backward = dispatch.kernel_op(_OP, "_batch_norm_backward", _fake_backward)
 
 dispatch.define_composite_op(

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_ext._library import covers
 from torch_ext.ops import batch_norm, depthwise_autograd, dispatch
 from torch_ext.ops.activation import activation_code, stock_activation
-from torch_ext.ops.batch_norm import normalize_now
+from torch_ext.ops.batch_norm import fake_moments, normalize_now
 from torch_ext.ops.depthwise import cast_arguments, depthwise_conv2d
 from torch_ext.ops.depthwise_autograd import Window
 from torch_ext.ops.layout import empty_in_format_of, is_channels_last
@@ -190,17 +190,13 @@ def _differentiable_backward(
     return depthwise_autograd.differentiable_backward(stock, ctx, gradient, tensors)
 
 
-def _fake_moments(input: Tensor, count: int) -> Tensor:
-    return input.new_empty((count, 3, input.size(1)), dtype=torch.float64)
-
-
 def _fake_forward(input: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    return depthwise_autograd.fake_forward(input, *others), _fake_moments(input, int(others[-1]))
+    return depthwise_autograd.fake_forward(input, *others), fake_moments(input, int(others[-1]))
 
 
 def _fake_backward(gradient: Tensor, input: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
     of_filter = depthwise_autograd.fake_backward(gradient, input, *others[:3], False, *others[-2:])
-    return empty_in_format_of(input, input.shape), _fake_moments(input, 1), *of_filter[1:]
+    return empty_in_format_of(input, input.shape), fake_moments(input), *of_filter[1:]
 
 
 _apply: Any = dispatch.direct_apply(_NormedDepthwise)
