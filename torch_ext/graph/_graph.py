@@ -27,6 +27,8 @@ Device = torch.device | str | None
 # Whether a candidate fuses nodes, and the rank of its kernels' tilings in their cost models.
 _CANDIDATES = (True, 0), (True, 1), (True, 2), (True, 3), (False, 0)
 
+_NOT_BUILT = expected("a graph that is built", "one that is not; call build()")
+
 
 class heur_mode(enum.Enum):
     """All three give the same plans."""
@@ -215,7 +217,7 @@ class pygraph(Nodes):
     def plans(self) -> list[Plan]:
         """The candidates. The first is the cost model's choice."""
         if not self._plans:
-            raise RuntimeError(expected("a graph that is built", "one that is not; call build()"))
+            raise RuntimeError(_NOT_BUILT)
         return list(self._plans)
 
     @property
@@ -272,7 +274,7 @@ class pygraph(Nodes):
             workspace: an address or an array of `get_workspace_size()` bytes, aligned to 16.
         """
         if not self._executables:
-            raise RuntimeError(expected("a graph that is built", "one that is not; call build()"))
+            raise RuntimeError(_NOT_BUILT)
         if type(variant_pack) is not dict and not isinstance(variant_pack, Mapping):
             raise TypeError(expected("variant_pack to be a dict", type(variant_pack).__name__))
         run = self._executables[self._chosen if index is None else self._checked(index)].run
