@@ -209,7 +209,7 @@ class pygraph(Nodes):
         """All the stages. The first argument may be a handle, as in hipDNN."""
         if isinstance(heuristics, Handle):
             heuristics, handle = None, heuristics
-        self.build_operation_graph(handle)
+        self._handle = _handle.checked(handle or self._handle)
         self.create_execution_plans(() if heuristics is None else heuristics)
         self.build_plans()
 

@@ -19,7 +19,7 @@ from torch_ext.graph._memory import Memory, View
 from torch_ext.graph._nodes import Node
 from torch_ext.graph._tensor import tensor
 from torch_ext.ops.activation import ARITHMETIC
-from torch_ext.ops.adamw_group import FORMULAS
+from torch_ext.ops.adamw_step import group_records
 
 _KERNEL_TYPES = DataType.HALF, DataType.BFLOAT16, DataType.FLOAT, DataType.DOUBLE
 
@@ -196,17 +196,20 @@ class Lowering:
             self._emit(label, "_pointwise", [*operands, ARITHMETIC.index("add"), 0, 0.0, counters])
         steps = [counters._replace(dim=(), stride=(), start=i) for i in range(count)]
 
-        # These are GroupNumbers and GroupOptions in csrc/adamw/op.cpp.
-        keys = "lr", "beta1", "beta2"
         formula = "transformers" if options["correct_bias"] else "transformers_uncorrected"
         formula = formula if options["is_transformeradamw"] else "torch"
-        numbers = 0.0, 0.0, 0.0, float(options["eps"]), float(options["weight_decay"])
-        flags = count, FORMULAS.index(formula), 0, int(bool(moments[2])), int(options["maximize"])
-        scalars = [self._number(node, key) for key in keys]
+        lr, *betas = (self._number(node, key) for key in ("lr", "beta1", "beta2"))
+        settings = {
+            "lr": lr,
+            "betas": betas,
+            "amsgrad": moments[2],
+            "maximize": options["maximize"],
+        }
+        settings |= {key: float(options[key]) for key in ("eps", "weight_decay")}
+        scalars: list[View] = []
+        records = group_records(settings, formula, count, scalars, View)
         tensors: list[Any] = [params, grads, *moments, (), steps, (), scalars]
-        self._call(
-            "_adamw_step", *tensors, numbers, (*flags, 0, 1, 2), *[None] * 3, 0.0, False, True
-        )
+        self._call("_adamw_step", *tensors, *records, *[None] * 3, 0.0, False, True)
 
     def _pointwise(self, group: Group, inputs: dict[str, Any]) -> None:
         node = group.main

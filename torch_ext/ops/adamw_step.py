@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -39,6 +39,22 @@ def step(groups: Sequence[Group], scaling: Scaling, differentiable: bool = False
             norm = _step_in_places(groups, scaling, norm_dtype, differentiable)
     torch.autograd.graph.increment_version(params)
     return norm
+
+
+def group_records(
+    settings: Mapping[str, Any], formula: str, size: int, scalars: list[Any], held_in: type = Tensor
+) -> tuple[tuple[float, ...], tuple[int, ...]]:
+    """GroupNumbers and GroupOptions of csrc/adamw/op.cpp. Settings that are `held_in` memory are
+    appended to `scalars`."""
+    numbers = []
+    options = [size, FORMULAS.index(formula), COMPENSATIONS.index(settings.get("compensation"))]
+    options += bool(settings.get("amsgrad")), bool(settings.get("maximize"))
+    for value in (settings["lr"], *settings["betas"]):
+        is_held = isinstance(value, held_in)
+        options.append(len(scalars) if is_held else -1)
+        numbers.append(0.0 if is_held else value)
+        scalars += [value] * is_held
+    return (*numbers, settings["eps"], settings["weight_decay"]), tuple(options)
 
 
 def _expect_dense_gradients(groups: Sequence[Group]) -> None:
@@ -81,15 +97,9 @@ def _run_kernels(
                 own["residual"] for param, own in pairs if adamw_group.has_residual(settings, param)
             ]
 
-        # These are GroupOptions and GroupNumbers in csrc/adamw/op.cpp.
-        codes = FORMULAS.index(formula), COMPENSATIONS.index(compensation)
-        options += len(own_params), *codes, amsgrad, bool(settings.get("maximize"))
-        for value in (settings["lr"], *settings["betas"]):
-            options.append(len(scalars) if isinstance(value, Tensor) else -1)
-            numbers.append(0.0 if isinstance(value, Tensor) else value)
-            if isinstance(value, Tensor):
-                scalars.append(value)
-        numbers += settings["eps"], settings["weight_decay"]
+        own_numbers, own_options = group_records(settings, formula, len(own_params), scalars)
+        numbers += own_numbers
+        options += own_options
 
     device = params[0].device
     _kernel_op(

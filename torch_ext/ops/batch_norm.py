@@ -98,7 +98,8 @@ def normalize_now(
     group: str | None = None,
     moments: Tensor | None = None,
 ) -> Tensor:
-    dispatch.expect_tensors(_OP, input=input)
+    if type(input) is not Tensor:
+        dispatch.expect_tensors(_OP, input=input)
     code = activation_code(_OP, activation)
     if eps < 0 or (training and eps == 0):
         raise ValueError(f"torch_ext.{_OP}: expected a positive eps, got {eps}")
@@ -109,9 +110,10 @@ def normalize_now(
         )
     if momentum is None and num_batches_tracked is None:
         raise TypeError(f"torch_ext.{_OP}: expected momentum to be a number, got None")
-    if input.dim() == 1 and input.numel() == 0:  # which stock lets through
+    dimensions, elements = input.dim(), input.numel()
+    if dimensions == 1 and elements == 0:  # which stock lets through
         return input.clone()
-    if training and group is None and input.dim() > 1 and input.numel() == input.size(1) > 0:
+    if training and group is None and dimensions > 1 and elements == input.shape[1] > 0:
         raise ValueError(
             f"torch_ext.{_OP}: Expected more than 1 value per channel when training, "
             f"got input size {input.shape}"
@@ -208,22 +210,21 @@ class _BatchNorm(torch.autograd.Function):
         if torch.is_grad_enabled():
             return (*_differentiable_backward(ctx, gradient, saved), None, None, None, None)
 
-        def compute(moments: Tensor | None, needs: int) -> Any:
-            settings = options.training, options.activation, options.negative_slope
-            return _backward(gradient, *saved, moments, *settings, needs)
-
         # With no activation, the residual's gradient is the incoming one.
         passes_through = needs_residual and not options.activation
         images = _INPUT * needs_input + _RESIDUAL * (needs_residual and not passes_through)
         parameters = _WEIGHT * needs_weight + _BIAS * needs_bias
-        if options.group is None:
-            grad_input, grad_residual, grad_weight, grad_bias, _ = compute(
-                None, images + parameters
-            )
-        else:
-            _, _, grad_weight, grad_bias, local = compute(None, parameters + _MOMENTS)
+        settings = options.training, options.activation, options.negative_slope
+        needs = parameters + (images if options.group is None else _MOMENTS)
+        grad_input, grad_residual, grad_weight, grad_bias, local = _backward(
+            gradient, *saved, None, *settings, needs
+        )
+        if options.group is not None:
             total = collectives.all_sum(local, options.group)
-            grad_input, grad_residual = compute(total, images)[:2] if images else (None, None)
+            if images:
+                grad_input, grad_residual = _backward(gradient, *saved, total, *settings, images)[
+                    :2
+                ]
         grad_residual = gradient if passes_through else grad_residual
         return grad_input, grad_residual, grad_weight, grad_bias, None, None, None, None
 

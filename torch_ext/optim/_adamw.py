@@ -1,7 +1,7 @@
 """The two AdamW optimizers."""
 
 from collections.abc import Callable
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -61,7 +61,9 @@ class _Base(torch.optim.Optimizer):
             )
 
     def _groups_with_gradients(self) -> list[Group]:
-        groups, first = [], 0
+        # A tensor's hash is Python, so states are taken in their own order wherever that fits.
+        owners, all_states = list(self.state), list(self.state.values())
+        groups, first, taken = [], 0, 0
         for settings in self.param_groups:
             params = settings["params"]
             grads, positions = list(map(_grad_of, params)), range(first, first + len(params))
@@ -69,7 +71,9 @@ class _Base(torch.optim.Optimizer):
             group = Group(settings, self._formula(settings), params, grads, params, positions)
             if type(None) in map(type, grads):
                 group = group.select([grad is not None for grad in grads])
-            if states := list(map(self.state.__getitem__, group.params)):
+            own = slice(taken, taken := taken + len(group.params))
+            in_order = taken <= len(owners) and all(map(is_, owners[own], group.params))
+            if states := all_states[own] if in_order else [self.state[p] for p in group.params]:
                 _state.complete(settings, group.params, states)
                 groups.append(group._replace(states=states))
         return groups
