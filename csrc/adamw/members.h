@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <span>
 
 #include "adamw/problem.h"
 #include "common/tensor.h"
@@ -53,12 +52,11 @@ class TensorList {
 
 // One tensor of a list. A step reads hundreds of these and that is most of its host time, so unlike
 // an Argument it allocates nothing. It becomes an Argument only to look closer.
-struct Member {
+struct Member : Extents {
   AtenTensorHandle handle = nullptr;
   int role = 0;
   size_t position = 0;
   char* data = nullptr;
-  std::span<const int64_t> sizes, strides;
   int32_t dtype_code = 0, device_type = 0, device_index = 0;
 
   Member() = default;
@@ -103,38 +101,6 @@ struct Member {
     const auto found = std::ranges::find(codes, dtype_code);
     if (found == codes.end()) inspect(*this, [](auto&& self, auto&&) { self.dtype(); });
     return DType(found - codes.begin());
-  }
-
-  int64_t numel() const {
-    int64_t count = 1;
-    for (int64_t size : sizes) count *= size;
-    return count;
-  }
-
-  // Elements from the first to the last.
-  int64_t span() const {
-    int64_t last = 0;
-    for (size_t d = 0; d < sizes.size(); ++d) last += (sizes[d] - 1) * strides[d];
-    return last + 1;
-  }
-
-  // For a tensor with elements: whether each stride is the product of the faster dimensions' sizes.
-  bool is_dense() const {
-    const int64_t count = numel();
-    for (int64_t covered = 1; covered < count;) {
-      size_t d = 0;
-      while (d < sizes.size() && (sizes[d] == 1 || strides[d] != covered)) ++d;
-      if (d == sizes.size()) return false;
-      covered *= sizes[d];
-    }
-    return true;
-  }
-
-  bool has_strides_of(const Member& other) const {
-    for (size_t d = 0; d < sizes.size(); ++d) {
-      if (sizes[d] > 1 && strides[d] != other.strides[d]) return false;
-    }
-    return true;
   }
 };
 
@@ -214,7 +180,7 @@ inline Parameter read_parameter(const Member (&members)[kRoles], const Member& s
   }
   footprints.add(step, sizeof(float));
 
-  const bool is_dense = parameter.arrays.count == 0 || param.is_dense();
+  const bool is_dense = param.is_dense();
   bool is_flat = true;
   for (const Member& member : members) {
     if (!member.handle) continue;

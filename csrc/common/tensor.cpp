@@ -101,12 +101,6 @@ DType Argument::dtype() const {
   }
 }
 
-int64_t Argument::numel() const {
-  int64_t count = 1;
-  for (int64_t size : sizes) count *= size;
-  return count;
-}
-
 std::string Argument::device_name() const {
   if (is_on_host()) return "cpu";
   if (device_type == aoti_torch_device_type_cuda()) return "cuda:" + std::to_string(device_index);
@@ -218,28 +212,11 @@ bool Argument::may_overlap(const Argument& other) const {
 
 Argument Argument::unless_updated_as(const Argument& next) const {
   const bool is_same = *this && next && data == next.data && scalar_type_ == next.scalar_type_ &&
-                       sizes == next.sizes && has_strides_of(next);
+                       sizes == next.sizes && extents().has_strides_of(next.extents());
   return is_same ? Argument(op, name, std::nullopt) : *this;
 }
 
 bool Argument::is_on_host() const { return device_type == aoti_torch_device_type_cpu(); }
-
-bool Argument::is_dense() const {
-  if (numel() == 0) return true;
-  int64_t expected = 1;
-  for (int d : by_stride(*this)) {
-    if (strides[d] != expected) return false;
-    expected *= sizes[d];
-  }
-  return true;
-}
-
-bool Argument::has_strides_of(const Argument& other) const {
-  for (int d = 0; d < dim(); ++d) {
-    if (sizes[d] > 1 && strides[d] != other.strides[d]) return false;
-  }
-  return true;
-}
 
 // Strides of size-1 dimensions are ignored: they mean nothing, and tracing does not keep them.
 // is_channels_last in torch_ext/ops/layout.py is the same rule for fake tensors.
@@ -252,10 +229,7 @@ bool Argument::is_channels_last() const {
 }
 
 const void* Argument::end() const {
-  if (numel() == 0) return data;
-  int64_t last = 0;
-  for (int d = 0; d < dim(); ++d) last += (sizes[d] - 1) * strides[d];
-  return static_cast<const char*>(data) + (last + 1) * element_bytes_;
+  return static_cast<const char*>(data) + extents().span() * element_bytes_;
 }
 
 View Argument::view() const {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "common/device.h"
+#include "common/extents.h"
 #include "common/view.h"
 
 // The CPU library, which is always loaded and loaded first, declares the schemas.
@@ -46,7 +47,8 @@ class Argument {
   // Fails unless the elements are of one of the four floating-point types.
   DType dtype() const;
   int64_t dim() const { return sizes.size(); }
-  int64_t numel() const;
+  Extents extents() const { return {sizes, strides}; }
+  int64_t numel() const { return extents().numel(); }
 
   const Argument& expect_sizes(const Ints& expected) const;
   const Argument& expect_device_of(const Argument& other) const;
@@ -67,10 +69,7 @@ class Argument {
   Argument unless_updated_as(const Argument& next) const;
 
   bool is_on_host() const;
-  // Whether the elements fill one block of memory, in any order of dimensions.
-  bool is_dense() const;
-  // Whether both hold their elements in the same order and spacing.
-  bool has_strides_of(const Argument& other) const;
+  bool is_dense() const { return extents().is_dense(); }
   // Whether dimension 1 varies faster in memory than the dimensions after it.
   bool is_channels_last() const;
 
