@@ -168,15 +168,30 @@ def test_memory_stays_flat_over_10000_steps(device):
     model = torch_ext.accelerate(model).to(device)
     optimizer = torch_ext.optim.AdamW(model.parameters(), max_grad_norm=1.0)
     x, rig = channels_last(torch.randn(2, 4, 6, 6, device=device)), test_graph.block(device)
+    rig.run()
+    workspace = rig.workspace()  # a graph remembers calls for new addresses, up to a limit
     for step in range(10_500):
         if step == 500:
             before = memory_in_use()
         model(x).sum().backward()
         optimizer.step(), optimizer.zero_grad()
         if step % 10 == 0:
-            rig.run()
+            rig.graph.execute(rig.pack, workspace)
     # A leak of 200 bytes, or of one object, at every step would show.
     assert (memory_in_use() - before < torch.tensor([2_000_000, 10_000, 1])).all()
+
+
+def test_a_graph_remembers_only_so_many_addresses(monkeypatch):
+    monkeypatch.setattr("torch_ext.graph._execution._MOST_REMEMBERED", 8)
+    rig = test_graph.block()
+    rig.run()
+    size = rig.graph.get_workspace_size()
+    pool = torch.empty(size + 1000 * 256, dtype=torch.uint8)
+    for step in range(1000):
+        if step == 100:
+            before = memory_in_use()
+        rig.graph.execute(rig.pack, pool[step * 256 :][:size])
+    assert (memory_in_use() - before)[1] < 900
 
 
 def test_threads_and_streams_agree_with_serial_calls(device):
