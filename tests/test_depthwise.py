@@ -288,8 +288,8 @@ def test_plans():
     assert_expected_inline(
         "\n".join(lines),
         """\
-kernel=mosaic_fma channels=64 across=256 strips=5 slots=2 blocks=384 warps=5 stages=4 shared_bytes=44544 workspace_bytes=0
-kernel=mosaic_fma channels=64 across=4 strips=5 slots=88 blocks=264 warps=5 stages=4 shared_bytes=54272 workspace_bytes=612480
+kernel=mosaic_fma channels=64 across=32 strips=8 slots=17 blocks=255 warps=8 stages=4 shared_bytes=69120 workspace_bytes=0
+kernel=mosaic_fma channels=64 across=2 strips=8 slots=132 blocks=132 warps=8 stages=4 shared_bytes=84992 workspace_bytes=306240
 kernel=planes_fma channels=4 images=3 bands=5 rows=3 slots=44 blocks=660 warps=4 stages=1 shared_bytes=24792 workspace_bytes=0
 kernel=planes_fma channels=4 images=3 bands=3 rows=5 slots=44 blocks=660 warps=4 stages=1 shared_bytes=43600 workspace_bytes=102080
 kernel=mosaic_mma channels=16 across=7 strips=16 slots=5 blocks=120 warps=16 stages=2 shared_bytes=65536 workspace_bytes=0

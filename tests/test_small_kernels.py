@@ -18,7 +18,13 @@ CASES = [
         for case in depthwise.CASES
         if case.tensors()["weight"].shape[2:] in [(k, k) for k in (3, 5, 7, 9)]
     ),
+    *(depthwise.conv((1, 20, size, size), 3, padding=1) for size in (19, 28, 100)),  # clusters
+    depthwise.conv((1, 21, 24, 24), 5, stride=2, padding=2),
+    depthwise.conv((6, 57, 28, 28), 3, padding=1),  # too large, but no staging suits it
     *batch_norm.CASES,
+    batch_norm.norm((1, 27, 75, 75), activation="relu"),
+    batch_norm.norm((4, 2, 120, 120)),
+    batch_norm.norm((2, 57, 20, 20), activation="relu6"),
     *(batch_norm.norm((1, channels, 14, 14), activation="silu") for channels in (27, 600, 2200)),
     batch_norm.norm((1, 3, 64, 64)),
     batch_norm.norm((2, 3, 61, 61), activation="gelu", adds=True),
@@ -47,6 +53,25 @@ test_non_finite_values = test_depthwise.test_non_finite_values_stay_in_their_win
 test_inference_with_a_folded_norm = test_chain.test_inference
 
 
+def test_the_cases_reach_every_size_of_cluster():
+    points, norms = set(), set()
+    for case in CASES:
+        tensors = case.tensors()
+        for layout in DENSE.values() if tensors["input"].dim() == 4 else ():
+            x = layout(tensors["input"].float())
+            if case.name == "batch_norm":
+                plan = norm_ops.plan(x, limits=H100)
+                norms |= {plan["parts"]} if plan["kernel"] == "small" else set()
+                continue
+            window = {key: case.options[key] for key in case.options.keys() & {"stride", "padding"}}
+            plan = depthwise_ops.plan(
+                x, tensors["weight"].float(), **window, backward=True, limits=H100
+            )
+            if plan["kernel"] == "points":
+                points.add("workspace" if plan["workspace_bytes"] else plan["slots"])
+    assert (points, norms) == ({1, 2, 4, 8, "workspace"}, {1, 2, 4, 8})
+
+
 def test_plans():
     lines = []
     for shape in [(1, 180, 14, 14), (1, 24, 56, 56), (8, 57, 28, 28), (64, 57, 28, 28)]:
@@ -59,11 +84,11 @@ def test_plans():
         "\n".join(lines),
         """\
 (1, 180, 14, 14) stride 196: points 180x7, small 180x2
-(1, 180, 14, 14) stride 1: points 150x8, small 90x4
-(1, 24, 56, 56) stride 3136: points 312x8, small 24x16
-(1, 24, 56, 56) stride 1: points 392x8, small 12x16
-(8, 57, 28, 28) stride 784: points 513x8, small 57x16
-(8, 57, 28, 28) stride 1: points 528x8, pixels 132x16
-(64, 57, 28, 28) stride 784: planes_mma 627x4, planes 57x16
+(1, 180, 14, 14) stride 1: points 156x8, small 45x7
+(1, 24, 56, 56) stride 3136: points 312x8, small 192x4
+(1, 24, 56, 56) stride 1: points 392x8, small 48x8
+(8, 57, 28, 28) stride 784: planes_mma 456x4, small 114x16
+(8, 57, 28, 28) stride 1: points 528x8, small 64x16
+(64, 57, 28, 28) stride 784: planes_mma 627x4, planes 114x16
 (64, 57, 28, 28) stride 1: points 528x8, pixels 132x16""",
     )

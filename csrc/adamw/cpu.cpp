@@ -105,8 +105,11 @@ __attribute__((flatten)) void update_run(const Coefficients<Acc<T>> c, Arrays ar
       __builtin_prefetch(address(role, element) + kPrefetchElements);
       x[role] = load(address(role, element), count, stride_of(role));
     });
-    !kPlain&& c.dithers ? update<T, S, true>(c, arrays, x, index + uint32_t(i))
-                        : update<T, S, false>(c, arrays, x, index);
+    if (!kPlain && c.dithers) {
+      update<T, S, true>(c, arrays, x, index + uint32_t(i));
+    } else {
+      update<T, S, false>(c, arrays, x, index);
+    }
     for_each_role<T, S>(arrays, [&](Role role, auto element) {
       if (role != kGrad) store(address(role, element), x[role], count, stride_of(role));
     });

@@ -35,8 +35,9 @@ Hyperparameters read_group(const GroupNumbers& numbers, const GroupOptions& opti
                            const Tensors& scalars, const Argument& beside) {
   const auto read = [&](const char* name, double number, int64_t position, double least,
                         double bound) {
-    if (position >= int64_t(scalars.size()))
+    if (position >= int64_t(scalars.size())) {
       fail(kOp, "expected a tensor for ", name, ", got none");
+    }
     const Number scalar = position < 0
                               ? Number{number}
                               : Argument(kOp, name, scalars[position]).number_beside(beside);
@@ -101,8 +102,9 @@ std::string step(const Request& request, StableListHandle params, StableListHand
   const Tensor first_tensor = first.tensor();
   const Argument beside(kOp, "parameter 0", first_tensor), norm(kOp, "grad_norm", grad_norm);
   Problem p{.measures = measures && norm, .updates = updates};
-  if (grad_scale)
+  if (grad_scale) {
     p.scaling.grad_scale = Argument(kOp, "grad_scale", *grad_scale).number_beside(beside);
+  }
   if (found_inf) p.scaling.found_inf = Argument(kOp, "found_inf", *found_inf).number_beside(beside);
   if (norm) {
     if (!(max_norm >= 0)) fail(kOp, "expected max_grad_norm of 0 or more, got ", max_norm);

@@ -150,8 +150,9 @@ __global__ void __launch_bounds__(kThreads)
     };
     c.dithers ? update_all(std::true_type{}) : update_all(std::false_type{});
     for_each_role<T, S>(arrays, [&]<typename E>(Role role, E) {
-      if (role != kGrad)
+      if (role != kGrad) {
         store_run(static_cast<E*>(arrays.of[role]) + offsets[role], count, runs[role]);
+      }
     });
   }
 }

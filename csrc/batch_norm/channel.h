@@ -4,6 +4,7 @@
 #include "batch_norm/problem.h"
 #include "common/activation.h"
 #include "common/number.h"
+#include "common/tally.h"
 
 namespace torch_ext::batch_norm {
 
@@ -13,15 +14,16 @@ namespace torch_ext::batch_norm {
 template <typename V>
 struct Coefficients {
   V mean, scale, bias, slope, offset;
+
+  KERNEL_CODE V normalize(V x) const { return (x - mean) * scale + bias; }
 };
 
-// Turns the sums of `count` values less `shift`, and of their squares, into sums about `pivot`.
+// A tally's sums, taken about `pivot` instead of its own.
 template <typename Value>
-KERNEL_CODE void add_about_pivot(Value& first, Value& second, Value pivot, Value count, Value shift,
-                                 Value sum, Value squares) {
-  const Value distance = shift - pivot;
-  first += sum + count * distance;
-  second += squares + distance * (2 * sum + count * distance);
+KERNEL_CODE Sums sums_about(double pivot, const Tally<Value>& tally) {
+  const Tally<double> moved =
+      Tally<double>{tally.count, tally.pivot, tally.first, tally.second}.about(pivot);
+  return {moved.first, moved.second};
 }
 
 // Everything that happens once a channel, between the passes.
@@ -30,17 +32,15 @@ class Channel {
  public:
   using Scalar = Acc<T>;
 
-  Channel() = default;
-
   // Only starts the loads: on a GPU they arrive together, behind the first pass.
-  KERNEL_CODE Channel(const Problem& p, int index) : index_(index) {
+  KERNEL_CODE Channel(const Problem& p, int index, bool is_wanted = true) : index_(index) {
     const auto fetch = [&](RawParameter<T>& raw, const View& view) {
-      if (view) raw.load(view, index * view.n);
+      raw.load(view, index * view.n, is_wanted);
     };
     fetch(weight_, p.weight), fetch(bias_, p.bias);
     fetch(mean_, p.backward ? p.mean : p.running_mean);
     fetch(spread_, p.backward ? p.invstd : p.running_var);
-    if (!p.backward && p.count() > 0) pivot_.load(p.input, index * p.input.c);
+    pivot_.load(p.input, index * p.input.c, is_wanted && !p.backward && p.count() > 0);
   }
 
   KERNEL_CODE Scalar pivot(const Problem& p) const { return pivot_.value(p.input); }
@@ -57,13 +57,14 @@ class Channel {
     if (p.imported) {
       moments = merge_ranks(p);
     } else if (p.training) {
-      const double count = p.count(), shift = count > 0 ? sums.first / count : 0;
+      const double count = p.count(), shift = per_value(sums.first, count);
       const double squares = sums.second - sums.first * shift;
       moments = {count, pivot(p) + shift, squares < 0 ? 0 : squares};
     }
-    const double variance = moments.count > 0 ? moments.second / moments.count : 0;
+    const double variance = per_value(moments.second, moments.count);
     const Scalar mean = moments.first;
-    const Scalar invstd = p.variance_is_invstd ? variance : 1 / sqrt(variance + read(p.eps));
+    const Scalar invstd =
+        p.variance_is_invstd ? variance : inverse_root(Scalar(variance + read(p.eps)));
     if (publishes) {
       export_moments(p, moments);
       write(p.mean, mean), write(p.invstd, invstd);
@@ -83,7 +84,7 @@ class Channel {
     }
     Coefficients<Scalar> result = saved(p);
     if (p.training) {
-      const double share = -result.scale / moments.count;
+      const double share = per_value(-result.scale, moments.count);
       result.slope = share * moments.second * invstd * invstd;
       result.offset = share * moments.first;
     }
@@ -94,6 +95,10 @@ class Channel {
   struct Moments {
     double count, first, second;
   };
+
+  KERNEL_CODE static double per_value(double total, double count) {
+    return count > 0 ? total * inverse_of_count(count) : 0;
+  }
 
   KERNEL_CODE Coefficients<Scalar> coefficients(const Problem& p, Scalar mean,
                                                 Scalar invstd) const {
@@ -119,10 +124,10 @@ class Channel {
 
   KERNEL_CODE Moments merge_ranks(const Problem& p) const {
     Moments all{};
-    for (int rank = 0; rank < p.ranks; ++rank) {
+    ROLLED_ON_GPU for (int rank = 0; rank < p.ranks; ++rank) {
       const Moments one = imported(p, rank);
-      if (one.count == 0) continue;
-      const double distance = one.first - all.first, share = one.count / (all.count + one.count);
+      const double distance = one.first - all.first,
+                   share = per_value(one.count, all.count + one.count);
       all = {all.count + one.count, all.first + distance * share,
              all.second + one.second + all.count * share * distance * distance};
     }
@@ -131,18 +136,18 @@ class Channel {
 
   // A cumulative counter is raised only once every channel has read it.
   KERNEL_CODE void update_running_statistics(const Problem& p, const Moments& moments) const {
-    if (p.counter && !p.cumulative && index_ == 0) ++*p.counter;
+    if (p.counter && !p.cumulative && index_ == 0) increment(p.counter);
     const double mean = mean_.value(p.running_mean), variance = spread_.value(p.running_var);
     if (moments.count < 2) return write(p.next_mean, mean), write(p.next_var, variance);
-    const double momentum = p.cumulative ? 1.0 / (*p.counter + 1) : read(p.momentum);
+    const double momentum = p.cumulative ? per_value(1, *p.counter + 1) : read(p.momentum);
     write(p.next_mean, (1 - momentum) * mean + momentum * moments.first);
-    write(p.next_var, (1 - momentum) * variance + momentum * moments.second / (moments.count - 1));
+    write(p.next_var,
+          (1 - momentum) * variance + momentum * per_value(moments.second, moments.count - 1));
   }
 
   int index_;
   RawParameter<T> weight_, bias_, pivot_;
-  RawParameter<T> mean_,
-      spread_;  // forward: running mean and variance; backward: saved mean and invstd
+  RawParameter<T> mean_, spread_;  // forward the running ones, and backward the saved ones
 };
 
 // Where a piecewise-linear activation has slope 1: the mask's bit. NaN counts as PyTorch counts it.

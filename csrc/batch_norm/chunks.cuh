@@ -42,18 +42,18 @@ class PixelChunks {
   DEVICE PixelChunks(const Problem& p, const Plan& plan, int group, int part)
       : lanes(plan.channels / kChannels),
         members(plan.members),
-        member(threadIdx.x / lanes),
-        local_channel(threadIdx.x % lanes * kChannels),
+        member(small_quotient(threadIdx.x, lanes)),
+        local_channel((threadIdx.x - member * lanes) * kChannels),
         channel(group * plan.channels + local_channel),
         p_(p),
         first_(part * members),
-        step_(plan.parts * members),
+        step_(plan.step),
         last_(pinned(member < members ? min(p.channels - channel, kChannels) : 0)) {}
 
-  DEVICE int items() const { return ceil_div(max(int(p_.batch) - first_, 0), step_); }
+  DEVICE int items() const { return step_.quotient_up(max(int(p_.batch) - first_, 0)); }
 
   DEVICE Chunk operator[](int item) const {
-    const int pixel = first_ + member + item * step_;
+    const int pixel = first_ + member + item * step_.value;
     const int last = pixel < int(p_.batch) ? last_ : 0;
     return {unsigned(pixel),
             0,
@@ -71,7 +71,9 @@ class PixelChunks {
 
  private:
   const Problem& p_;
-  const int first_, step_, last_;
+  const int first_;
+  const Divisor& step_;
+  const int last_;
 };
 
 // Channels-first. The block walks one channel's planes in chunks that are aligned in a dense
@@ -88,20 +90,21 @@ class PlaneChunks {
       : channel(group),
         p_(p),
         per_plane_(plan.chunks_per_plane),
+        step_(plan.step),
         first_(part * blockDim.x),
-        step_(plan.parts * blockDim.x),
         end_(p.batch * per_plane_.value) {}
 
-  DEVICE int items() const { return ceil_div(max(end_ - first_, 0), step_); }
+  DEVICE int items() const { return step_.quotient_up(max(end_ - first_, 0)); }
 
   DEVICE Chunk operator[](int item) const {
-    const int index = first_ + threadIdx.x + item * step_, plane = p_.plane;
+    const int index = first_ + threadIdx.x + item * step_.value, plane = p_.plane;
     const unsigned image = per_plane_.quotient(index);
     const int64_t bit = 8 * (channel * p_.batch * p_.mask_pitch()) + int64_t(index) * kWidth<T>;
-    if (kWhole)
+    if (kWhole) {
       return {image, int(unsigned(index) * kWidth<T> - image * plane),
               0,     index < end_ ? kWidth<T> : 0,
               bit,   index < end_};
+    }
     const int skew = (image * p_.channels + channel) * plane % kWidth<T>;
     const int element = (index - image * per_plane_.value) * kWidth<T> - skew;
     return {
@@ -117,8 +120,8 @@ class PlaneChunks {
 
  private:
   const Problem& p_;
-  const Divisor& per_plane_;
-  const int first_, step_, end_;
+  const Divisor &per_plane_, &step_;
+  const int first_, end_;
 };
 
 // One tensor's memory from a thread's first channel on.
@@ -143,8 +146,9 @@ class Strand {
     const T* from = address_of(chunk);
     if (misalignment(from) == 0 && chunk.last == kWidth<T>) return copy_async<16>(slot, from, true);
     if (!chunk.exists()) return;
-    if (misalignment(from) == 0)
+    if (misalignment(from) == 0) {
       return copy_async_prefix(slot, from, chunk.last * sizeof(T), view_.end);
+    }
     for_each_piece(
         from, chunk, [&](int byte) { copy_async<4>(slot + byte, bytes(from) + byte, true); },
         [&](int i) { reinterpret_cast<T*>(slot)[i] = from[i]; });

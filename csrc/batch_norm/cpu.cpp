@@ -1,7 +1,8 @@
 // The CPU kernels.
 //
 // A task is one part of one group of channels, and walks it in strips of adjacent elements: the
-// group's channels of one pixel, or a stretch of one plane with the same channel in every lane.
+// group's channels of one pixel, a few narrow pixels, or a stretch of one plane with the same
+// channel in every lane.
 // Each step of the arithmetic is one tight loop over a strip, so that no option is tested per
 // vector. Sums are kept in the accumulator type for a short while, and then added up in double.
 #include <span>
@@ -23,22 +24,25 @@ struct Strip {
   int length;
 };
 
-// All channels' coefficients, a vector of channels to an entry.
+// All channels' coefficients, a vector of channels to an entry, once for each pixel of a strip.
 template <typename T>
 class Table {
  public:
   static constexpr int L = kLanes<T>;
 
-  explicit Table(int channels) : entries_(ceil_div(channels, L)) {}
+  Table(int channels, int pixels)
+      : channels_(channels), size_(channels * pixels), entries_(ceil_div(size_, L)) {}
 
   void set(int channel, const Coefficients<Acc<T>>& from) {
-    Coefficients<Vec<T>>& to = entries_[channel / L];
-    // Other threads may be setting the other lanes, so each store must be of one scalar.
-    const auto put = [&](Vec<T>& lanes, Acc<T> value) {
-      reinterpret_cast<Acc<T>*>(&lanes)[channel % L] = value;
-    };
-    put(to.mean, from.mean), put(to.scale, from.scale), put(to.bias, from.bias);
-    put(to.slope, from.slope), put(to.offset, from.offset);
+    for (int i = channel; i < size_; i += channels_) {
+      Coefficients<Vec<T>>& to = entries_[i / L];
+      // Other threads may be setting the other lanes, so each store must be of one scalar.
+      const auto put = [&](Vec<T>& lanes, Acc<T> value) {
+        reinterpret_cast<Acc<T>*>(&lanes)[i % L] = value;
+      };
+      put(to.mean, from.mean), put(to.scale, from.scale), put(to.bias, from.bias);
+      put(to.slope, from.slope), put(to.offset, from.offset);
+    }
   }
 
   const Coefficients<Vec<T>>* from(int channel) const { return &entries_[channel / L]; }
@@ -50,6 +54,7 @@ class Table {
   }
 
  private:
+  const int channels_, size_;
   std::vector<Coefficients<Vec<T>>> entries_;
 };
 
@@ -68,6 +73,7 @@ class Task {
         channels(std::min(plan.channels, p.channels - first_channel)),
         p_(p),
         parts_(plan.parts),
+        pixels_(plan.pixels),
         table_(table) {}
 
   // Fills `sums` for the group's channels.
@@ -96,51 +102,74 @@ class Task {
   template <typename Body>
   INLINE void for_each_strip(Body body) const {
     const int64_t pitch = 8 * p_.mask_pitch(), per_plane = ceil_div(p_.plane, kStripElements);
-    const Share<int64_t> strips(p_.batch * per_plane, parts_, part);
-    for (int64_t i = strips.begin; i < strips.end; ++i) {
-      const int64_t image = kChannelsLast ? i : i / per_plane;
-      const int64_t element = kChannelsLast ? 0 : i % per_plane * kStripElements;
-      body(kChannelsLast
-               ? Strip{image, 0, image * pitch + first_channel, channels}
-               : Strip{image, element, (image * p_.channels + first_channel) * pitch + element,
-                       int(std::min<int64_t>(kStripElements, p_.plane - element))});
+    const Share<int64_t> strips(ceil_div(p_.batch, pixels_) * per_plane, parts_, part);
+    if constexpr (kChannelsLast) {
+      for (int64_t pixel = strips.begin * pixels_; pixel < strips.end * pixels_; pixel += pixels_) {
+        const int length = std::min<int64_t>(pixels_, p_.batch - pixel) * channels;
+        body(Strip{pixel, 0, pixel * pitch + first_channel, length});
+      }
+    } else {
+      int64_t image = strips.begin / per_plane, element = strips.begin % per_plane * kStripElements;
+      for (int64_t left = strips.size(); left > 0; --left) {
+        body(Strip{image, element, (image * p_.channels + first_channel) * pitch + element,
+                   int(std::min<int64_t>(kStripElements, p_.plane - element))});
+        if ((element += kStripElements) >= p_.plane) element = 0, ++image;
+      }
     }
+  }
+
+  // Calls `body(channel, vector, lane)` for the elements of a strip of pixels.
+  template <typename Body>
+  INLINE void for_each_lane(int length, Body body) const {
+    for (int first = 0; first < length; first += channels) {
+      for (int c = 0; c < channels; ++c) body(c, (first + c) / L, (first + c) % L);
+    }
+  }
+
+  INLINE T* start_of(const View& view, const Strip& strip) const {
+    return view.at<T>(strip.image, first_channel) + strip.element;
+  }
+
+  // A function from the arguments that for_each_vector gives to that vector of a tensor's strip.
+  INLINE auto reader(const View& view, const Strip& strip) const {
+    // The hardware cannot foresee the jump from one plane to the next.
+    const int64_t ahead = (kChannelsLast ? 4 * pixels_ : 1) * view.n;
+    return [start = start_of(view, strip), ahead](int first, auto lanes) {
+      __builtin_prefetch(start + ahead + first);
+      return load(start + first, lanes);
+    };
   }
 
   // Calls `body(i, vector)` for a strip of a tensor. `filler` stands in for lanes past its end.
   template <typename Body>
   INLINE void read(const View& view, const Strip& strip, Body body, V filler = V{}) const {
-    const T* start = view.at<T>(strip.image, first_channel) + strip.element;
-    const int whole = strip.length / L, rest = strip.length % L;
-    // The hardware cannot foresee the jump from one plane to the next.
-    const T* ahead = start + (kChannelsLast ? 4 : 1) * view.n;
-    for (int i = 0; i < whole; ++i) {
-      __builtin_prefetch(ahead + i * L);
-      body(i, load(start + i * L));
-    }
-    if (rest) body(whole, select_by_bits((1u << rest) - 1, load(start + whole * L, rest), filler));
+    for_each_vector<T>(strip.length, [&, x = reader(view, strip)](int first, auto lanes) {
+      body(first / L, lanes < L ? select_by_bits((1u << lanes) - 1, x(first, lanes), filler)
+                                : x(first, lanes));
+    });
   }
 
   template <typename Value>
   INLINE void write(const View& view, const Strip& strip, Value value) const {
-    T* start = view.at<T>(strip.image, first_channel) + strip.element;
-    const int whole = strip.length / L, rest = strip.length % L;
-    for (int i = 0; i < whole; ++i) store(start + i * L, value(i));
-    if (rest) store(start + whole * L, value(whole), rest);
+    for_each_vector<T>(strip.length, [&, start = start_of(view, strip)](int first, auto lanes) {
+      store(start + first, value(first / L), lanes);
+    });
   }
 
   // Welford's update, which loses nothing to a large mean or to an outlier.
   void measure_pixels(Sums* sums) const {
     V mean[kMostVectors] = {}, squares[kMostVectors] = {};
-    int count = 0;
+    int count = 0, length = 0;
     const auto flush = [&] {
-      for (int c = 0; c < channels && count > 0; ++c) {
-        add_about_pivot<double>(sums[c].first, sums[c].second, pivot(c), count, mean[c / L][c % L],
-                                0, squares[c / L][c % L]);
-      }
+      if (count == 0) return;
+      for_each_lane(length, [&](int c, int i, int lane) {
+        sums[c] +=
+            sums_about<Scalar>(pivot(c), {Scalar(count), mean[i][lane], 0, squares[i][lane]});
+      });
       std::fill_n(mean, kMostVectors, V{}), std::fill_n(squares, kMostVectors, V{}), count = 0;
     };
     for_each_strip([&](const Strip& strip) {
+      if (strip.length != length) flush(), length = strip.length;
       const Scalar share = Scalar(1) / ++count;
       read(p_.input, strip, [&](int i, V x) {
         const V distance = x - mean[i];
@@ -155,15 +184,15 @@ class Task {
   // Sums about the median of three of a strip's values, which one outlier cannot spoil.
   void measure_planes(Sums& sums) const {
     for_each_strip([&](const Strip& strip) {
-      const T* x = p_.input.at<T>(strip.image, first_channel) + strip.element;
+      const T* x = start_of(p_.input, strip);
       const Scalar a = load_one(x), b = load_one(x + strip.length / 2),
                    c = load_one(x + strip.length - 1);
       const Scalar shift = std::max(std::min(a, b), std::min(std::max(a, b), c));
       V sum{}, squares{};
       const auto add = [&](int, V x) { sum += x - shift, squares += (x - shift) * (x - shift); };
       read(p_.input, strip, add, splat<V>(shift));
-      add_about_pivot<double>(sums.first, sums.second, pivot(0), strip.length, shift, lane_sum(sum),
-                              lane_sum(squares));
+      sums += sums_about<Scalar>(pivot(0),
+                                 {Scalar(strip.length), shift, lane_sum(sum), lane_sum(squares)});
     });
   }
 
@@ -175,21 +204,23 @@ class Task {
     const auto c = coefficients();
     // A plane's vectors are all of one channel, and share their sums.
     constexpr int kSums = kChannelsLast ? kMostVectors : 1;
-    V first[kSums] = {}, second[kSums] = {}, centred[kMostVectors], g[kMostVectors];
+    V first[kSums] = {}, second[kSums] = {};
     int count = 0;
     const auto flush = [&] {
-      for (int i = 0; i < channels && kChannelsLast; ++i) {
-        sums[i] += {first[i / L][i % L], second[i / L][i % L]};
+      if constexpr (kChannelsLast) {
+        for_each_lane(pixels_ * channels, [&](int c, int i, int lane) {
+          sums[c] += {first[i][lane], second[i][lane]};
+        });
+      } else {
+        *sums += {lane_sum(first[0]), lane_sum(second[0])};
       }
-      if (!kChannelsLast) *sums += {lane_sum(first[0]), lane_sum(second[0])};
       std::fill_n(first, kSums, V{}), std::fill_n(second, kSums, V{}), count = 0;
     };
     for_each_strip([&](const Strip& strip) {
-      const int vectors = read_gradient(strip, c, centred, g);
-      for (int i = 0; i < vectors; ++i) {
-        first[i % kSums] += g[i], second[i % kSums] += g[i] * centred[i];
-      }
-      count += kChannelsLast ? 1 : vectors;
+      for_each_gradient(strip, c, [&](int element, auto, V centred, V g) {
+        first[element / L % kSums] += g, second[element / L % kSums] += g * centred;
+      });
+      count += kChannelsLast ? 1 : ceil_div(strip.length, L);
       if (count >= kPixelsPerFlush) flush();
     });
     flush();
@@ -197,9 +228,16 @@ class Task {
 
   template <typename Of>
   INLINE void apply_forward(const Strip& strip, const Of& c) const {
+    if (!p_.residual && !p_.activation) {
+      T* const output = start_of(p_.output, strip);
+      return for_each_vector<T>(
+          strip.length, [&, x = reader(p_.input, strip)](int first, auto lanes) {
+            store(output + first, c(first / L).normalize(x(first, lanes)), lanes);
+          });
+    }
     V z[kMostVectors];
     const int vectors = ceil_div(strip.length, L);
-    read(p_.input, strip, [&](int i, V x) { z[i] = (x - c(i).mean) * c(i).scale + c(i).bias; });
+    read(p_.input, strip, [&](int i, V x) { z[i] = c(i).normalize(x); });
     if (p_.residual) read(p_.residual, strip, [&](int i, V residual) { z[i] += residual; });
     if (p_.mask) {
       uint8_t bits[kStripElements / 8] = {};
@@ -214,16 +252,25 @@ class Task {
     write(p_.output, strip, [&](int i) { return z[i]; });
   }
 
-  // Gives the input less its mean, and the gradient before the activation.
+  // Calls `body(first, lanes, the input less its mean, the gradient before the activation)`.
+  template <typename Of, typename Body>
+  INLINE void for_each_gradient(const Strip& strip, const Of& c, Body body) const {
+    V gradients[kMostVectors];
+    const bool activates = bool(p_.activation);
+    if (activates) undo_activation(strip, c, gradients);
+    const auto x = reader(p_.input, strip), incoming = reader(p_.grad_output, strip);
+    for_each_vector<T>(strip.length, [&](int first, auto lanes) {
+      body(first, lanes, x(first, lanes) - c(first / L).mean,
+           activates ? gradients[first / L] : incoming(first, lanes));
+    });
+  }
+
   template <typename Of>
-  INLINE int read_gradient(const Strip& strip, const Of& c, V* centred, V* g) const {
+  void undo_activation(const Strip& strip, const Of& c, V* g) const {
     const size_t vectors = ceil_div(strip.length, L);
     V z[kMostVectors];
-    read(p_.input, strip, [&](int i, V x) {
-      centred[i] = x - c(i).mean;
-      z[i] = centred[i] * c(i).scale + c(i).bias;
-    });
     read(p_.grad_output, strip, [&](int i, V gradient) { g[i] = gradient; });
+    if (!p_.mask) read(p_.input, strip, [&](int i, V x) { z[i] = c(i).normalize(x); });
     if (p_.residual) {
       read(p_.residual, strip, [&, gated = p_.gated](int i, V r) { z[i] = gated ? r : z[i] + r; });
     }
@@ -238,23 +285,24 @@ class Task {
     } else {
       activate_backward<Scalar>(p_.activation, std::span(z, vectors), std::span(g, vectors));
     }
-    return vectors;
   }
 
   template <typename Of>
   INLINE void apply_backward(const Strip& strip, const Of& c) const {
-    V centred[kMostVectors], g[kMostVectors];
-    read_gradient(strip, c, centred, g);
-    if (p_.grad_residual) write(p_.grad_residual, strip, [&](int i) { return g[i]; });
-    if (!p_.grad_input) return;
-    write(p_.grad_input, strip, [&, training = p_.training](int i) {
-      const V direct = g[i] * c(i).scale + c(i).offset;
-      return training ? centred[i] * c(i).slope + direct : direct;
+    T* const of_residual = p_.grad_residual ? start_of(p_.grad_residual, strip) : nullptr;
+    T* const of_input = p_.grad_input ? start_of(p_.grad_input, strip) : nullptr;
+    for_each_gradient(strip, c, [&, training = p_.training](int first, auto lanes, V centred, V g) {
+      const Coefficients<V>& own = c(first / L);
+      const V direct = g * own.scale + own.offset;
+      if (of_residual) store(of_residual + first, g, lanes);
+      if (of_input) {
+        store(of_input + first, training ? centred * own.slope + direct : direct, lanes);
+      }
     });
   }
 
   const Problem& p_;
-  const int parts_;
+  const int parts_, pixels_;
   const Table<T>& table_;
 };
 
@@ -263,7 +311,7 @@ void normalize(const Problem& p, const Plan& plan) {
   using Work = Task<T, kChannelsLast>;
 
   // For the first pass, the table holds the saved statistics or, as the mean, the pivot.
-  Table<T> table(p.channels);
+  Table<T> table(p.channels, plan.pixels);
   std::vector<Channel<T>> channels;
   channels.reserve(p.channels);
   for (int i = 0; i < p.channels; ++i) {

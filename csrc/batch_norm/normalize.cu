@@ -4,8 +4,6 @@
 // shared memory, meets the group's other blocks at a grid barrier, and applies the result, reading
 // again only what did not stay on chip. Where all channels are too much for the chip, the grid
 // takes the groups in rounds.
-#include <array>
-
 #include "batch_norm/passes.cuh"
 #include "common/launch.cuh"
 #include "common/switches.h"
@@ -25,12 +23,19 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   using Chunks = std::conditional_t<kChannelsLast, PixelChunks<T, kWhole>, PlaneChunks<T, kWhole>>;
   using Passes = std::conditional_t<kBackward, Backward<T, Chunks>, Forward<T, Chunks>>;
   const Scratch<T, kChannelsLast> scratch(plan);
-  const int part = blockIdx.x / plan.groups_per_round;
+  const int at_once = plan.groups_per_round.value,
+            part = plan.groups_per_round.quotient(blockIdx.x);
   await_previous_kernel();
 
 #pragma unroll 1
-  for (int first_group = 0; first_group < plan.groups; first_group += plan.groups_per_round) {
-    const int group = first_group + blockIdx.x % plan.groups_per_round;
+  for (int first_group = 0; first_group < plan.groups; first_group += at_once) {
+    const int group = first_group + blockIdx.x - part * at_once;
+
+    // One thread reads each channel's parameters, ahead of the queue of chunks.
+    const int own_channel = group * plan.channels + threadIdx.x;
+    const bool in_charge = threadIdx.x < plan.channels && own_channel < p.channels;
+    const Channel<T> channel(p, own_channel, in_charge);
+
     const Chunks chunks(p, plan, group, part);
     const Ring ring(plan, group < plan.groups ? chunks.items() : 0);
     Passes passes(p, chunks);
@@ -48,10 +53,6 @@ __global__ void __launch_bounds__(kMostThreads, 1)
       ring.start_down(fetch_all);
     }
 
-    // While the first chunks are on their way, one thread reads each channel's parameters.
-    const int own_channel = group * plan.channels + threadIdx.x;
-    const bool in_charge = threadIdx.x < plan.channels && own_channel < p.channels;
-    const Channel<T> channel = in_charge ? Channel<T>(p, own_channel) : Channel<T>();
     const auto share_coefficients = [&](const Coefficients<Acc<T>>& own) {
       if (in_charge) scratch.coefficients()[threadIdx.x] = own;
       __syncthreads();
@@ -94,17 +95,16 @@ bool has_whole_chunks(const Problem& p) {
     return elements * size_of(p.dtype) % kChunkBytes == 0;
   };
   return fits(p.channels_last() ? p.channels : p.plane) &&
-         std::ranges::all_of(std::array{p.input, p.residual, p.output, p.grad_output, p.grad_input,
-                                        p.grad_residual},
-                             [&](const View& view) {
-                               return is_aligned(view.data, kChunkBytes) && fits(view.n) &&
-                                      view.n < (1 << 28) && (p.channels_last() || fits(view.c));
-                             });
+         std::ranges::all_of(p.images(), [&](const View& view) {
+           return is_aligned(view.data, kChunkBytes) && fits(view.n) && view.n < (1 << 28) &&
+                  (p.channels_last() || fits(view.c));
+         });
 }
 
 template <auto kKernel>
 void launch_phases(const Problem& p, Plan plan, const Device& device) {
-  Grid grid{int64_t(plan.groups_per_round) * plan.parts, plan.threads, plan.shared_bytes, true};
+  Grid grid{int64_t(plan.groups_per_round.value) * plan.parts, plan.threads, plan.shared_bytes,
+            true};
   if (plan.parts == 1 || !p.reduces()) {
     return launch<kKernel>(device, grid, p, plan, Phases{p.reduces(), true});
   }
@@ -112,7 +112,7 @@ void launch_phases(const Problem& p, Plan plan, const Device& device) {
       try_cooperative_launch<kKernel>(device, grid, p, plan, Phases{true, true})) {
     return;
   }
-  plan.groups_per_round = plan.groups;
+  plan.groups_per_round = Divisor(plan.groups);
   grid.blocks = int64_t(plan.groups) * plan.parts;
   launch<kKernel>(device, grid, p, plan, Phases{true, false});
   launch<kKernel>(device, grid, p, plan, Phases{false, true});

@@ -36,8 +36,9 @@ void prepare_training(Call& call, const OptionalTensor& running_mean,
   const Argument var = call.vector("running_var", running_var);
   const Argument counter(kOp, "num_batches_tracked", counter_tensor);
   counter.expect_device_of(call.input).expect_dtype(ScalarType::Long).expect_sizes({});
-  if (cumulative && !counter)
+  if (cumulative && !counter) {
     fail(kOp, "expected num_batches_tracked with momentum=None, got None");
+  }
   expect_separate({&mean, &var}, {&call.input});
   call.set_running(mean, var);
   p.next_mean = p.running_mean, p.next_var = p.running_var;

@@ -51,8 +51,9 @@ class Forward {
     } else {
       if (count_ == 0) mean_[0] = widen(reinterpret_cast<const T*>(slot)[chunk.first]);
       if (chunk.is_partial()) {
-        UNROLL for (int i = 0; i < V; ++i) x[i] =
-            i >= chunk.first && i < chunk.last ? x[i] : mean_[0];
+        UNROLL for (int i = 0; i < V; ++i) {
+          x[i] = i >= chunk.first && i < chunk.last ? x[i] : mean_[0];
+        }
       }
       Scalar sum = 0, squares = 0;
       UNROLL for (int i = 0; i < V; ++i) {
@@ -68,23 +69,14 @@ class Forward {
 
   template <typename Scratch>
   DEVICE Sums sum_threads(const Scratch& scratch) const {
-    return scratch.sum_threads(
-        chunks_, count_, mean_, squares_,
-        [&](Sums& sums, int channel, Scalar count, Scalar mean, Scalar squares) {
-          if (count == 0) return;
-          add_about_pivot<double>(sums.first, sums.second, scratch.pivots()[channel], count, mean,
-                                  0, squares);
-        });
+    return scratch.template sum_threads<true>(chunks_, count_, mean_, squares_);
   }
 
   DEVICE void apply(int item, const char* slot) const {
     const Chunk chunk = chunks_[item];
     Scalar z[V];
     read_staged<T>(slot, 0, z);
-    UNROLL for (int i = 0; i < V; ++i) {
-      const Coefficients<Scalar>& c = coefficients[i % kOwn];
-      z[i] = fma(z[i] - c.mean, c.scale, c.bias);
-    }
+    UNROLL for (int i = 0; i < V; ++i) z[i] = coefficients[i % kOwn].normalize(z[i]);
     if (p_.residual) {
       Scalar residual[V];
       read_staged<T>(slot, 1, residual);
@@ -116,8 +108,9 @@ class Forward {
       default: gather(Activation::relu);
     }
     bits = chunk.has_bits ? (bits << chunk.bit % 8) | 256 : 0;
-    UNROLL for (int lane = 1; lane < 8 / V; lane *= 2) bits |=
-        __shfl_xor_sync(kAllLanes, bits, lane);
+    UNROLL for (int lane = 1; lane < 8 / V; lane *= 2) {
+      bits |= __shfl_xor_sync(kAllLanes, bits, lane);
+    }
     if (bits && (V == 8 || chunk.bit % 8 == 0)) p_.mask[chunk.bit >> 3] = bits;
   }
 
@@ -173,9 +166,7 @@ class Backward {
 
   template <typename Scratch>
   DEVICE Sums sum_threads(const Scratch& scratch) const {
-    return scratch.sum_threads(
-        chunks_, 0, sum_, products_,
-        [](Sums& sums, int, Scalar, Scalar sum, Scalar products) { sums += {sum, products}; });
+    return scratch.template sum_threads<false>(chunks_, 0, sum_, products_);
   }
 
   DEVICE void apply(int item, char* slot) const {

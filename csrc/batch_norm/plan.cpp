@@ -12,17 +12,18 @@ namespace torch_ext::batch_norm {
 namespace {
 
 // The cost model's unit is the time in which a multiprocessor moves one byte while all are busy.
-constexpr double kRoundCost = 50e3;    // filling the pipeline and reducing within a block
-constexpr double kBarrierCost = 90e3;  // and then across blocks
+constexpr double kRoundCost = 35e3;    // filling the pipeline
+constexpr double kThreadCost = 40;     // reducing within a block
+constexpr double kBarrierCost = 30e3;  // and then across blocks
 constexpr double kFastestShare = 1.6;  // of a multiprocessor's usual bandwidth, when others idle
-constexpr double kL2Share = 250e3;     // bytes a multiprocessor finds there in the second pass
-constexpr double kL2Cost = 0.3;
+constexpr double kL2Share = 150e3;     // bytes a multiprocessor finds there in the second pass
+constexpr double kL2Cost = 0.15;
 
 // Memory moves a piece of n bytes as if it had this many more. Pieces that are whole cache lines,
 // or whose neighbours other blocks read at the same time, cost a fraction of that.
-constexpr double kPieceCost = 64;
+constexpr double kPieceCost = 32;
 constexpr double kWholeLineShare = 0.25;
-constexpr double kSameRoundShare = 0.2;
+constexpr double kSameRoundShare = 0.7;
 
 constexpr int kRegisters = 128;
 
@@ -55,8 +56,9 @@ class Search {
     }
     // A group starts on a byte of the mask, and is best a whole number of sectors.
     const int step = std::max(8, 2 * width_), all = round_up(p_.channels, 8);
-    for (int channels = step; channels < std::min(all, 257); channels += step)
+    for (int channels = step; channels < std::min(all, 257); channels += step) {
       try_groups_of(channels);
+    }
     if (all <= 256) try_groups_of(all);
     return best_.chosen();
   }
@@ -81,7 +83,7 @@ class Search {
               .groups = ceil_div(p_.channels, channels),
               .parts = parts,
               .threads = threads,
-              .groups_per_round = groups_per_round,
+              .groups_per_round = Divisor(groups_per_round),
               .slot_bytes = threads * traffic_.staged};
     if (groups_per_round < plan.groups && !p_.reduces()) return;
 
@@ -92,8 +94,9 @@ class Search {
     // Four pixels of whole sectors are whole cache lines, which keeps each warp's accesses aligned.
     const int members = plan.channels_last ? threads / (channels / width_) : threads;
     plan.members = members < 8 ? members : members / 4 * 4;
+    plan.step = Divisor(parts * plan.members);
     const int64_t steps = plan.channels_last ? p_.batch : p_.batch * plan.chunks_per_plane.value;
-    const int64_t items = std::max<int64_t>(ceil_div(steps, int64_t(parts) * plan.members), 1);
+    const int64_t items = std::max<int64_t>(ceil_div(steps, plan.step.value), 1);
 
     // Scratch holds two numbers for each of a thread's channels, or later a thread's Sums; and
     // after them the counts, pivots and coefficients.
@@ -111,7 +114,7 @@ class Search {
 
   double cost_of(const Plan& plan, int64_t items) const {
     const int processors = limits_.multiprocessors;
-    const int64_t blocks = int64_t(plan.groups_per_round) * plan.parts;
+    const int64_t blocks = int64_t(plan.groups_per_round.value) * plan.parts;
     const int64_t in_turn = ceil_div(blocks, processors);
     const int together = std::min<int64_t>(
         in_turn,
@@ -125,16 +128,16 @@ class Search {
       const int piece = plan.channels * size_of(p_.dtype);
       const bool has_whole_lines = (piece | p_.channels * size_of(p_.dtype)) % 128 == 0;
       const bool shares_round =
-          plan.parts > 1 && plan.groups_per_round == plan.groups && p_.channels % width_ == 0;
+          plan.parts > 1 && plan.groups_per_round.value == plan.groups && p_.channels % width_ == 0;
       bytes *= 1 + kPieceCost / piece * (has_whole_lines ? kWholeLineShare : 1) *
                        (shares_round ? kSameRoundShare : 1);
     }
     const double share = std::min(double(processors) * in_turn / blocks,
                                   kFastestShare * together * plan.threads / kMostThreads);
     const double partials = p_.reduces() ? double(plan.parts) * plan.channels * sizeof(Sums) : 0;
-    const double fixed =
-        kRoundCost + (plan.parts > 1 && p_.reduces() ? kBarrierCost + partials : 0);
-    return ceil_div(plan.groups, plan.groups_per_round) *
+    const double fixed = kRoundCost + kThreadCost * plan.threads +
+                         (plan.parts > 1 && p_.reduces() ? kBarrierCost + partials : 0);
+    return ceil_div(plan.groups, plan.groups_per_round.value) *
            (in_turn * bytes / share + ceil_div(in_turn, together) * fixed / std::sqrt(together));
   }
 
@@ -147,57 +150,67 @@ class Search {
 
 // No groups if the problem is not small. A mask's order is the other kernel's own.
 Plan plan_small(const Problem& p, const DeviceLimits& limits) {
-  constexpr int kMostElements = 1 << 20, kFewestLanes = 2, kUsualValues = 4;
-  const std::array images{p.input,       p.residual,   p.output,
-                          p.grad_output, p.grad_input, p.grad_residual};
+  constexpr int kMostElements = 1 << 19, kUsualValues = 4;
   if (!p.reduces() || p.count() == 0 || p.count() * p.channels > kMostElements || p.mask ||
       p.dtype == DType::float64 || is_on(Switch::no_small_kernels) ||
-      std::ranges::any_of(images,
+      std::ranges::any_of(p.images(),
                           [&](const View& view) { return view.n >= (1 << 30) / p.batch; })) {
     return {};
   }
 
   // Each place of a block's channels costs a sector, so a block takes more channels while the GPU
-  // stays busy, or while the sectors are many.
-  constexpr int kFewSectors = 1 << 16, kMostSectors = 1 << 18;
-  int lanes = p.channels_last() ? kFewestLanes : 1;
-  const auto fit = [&](int channels) {
-    return channels * p.count() <= kMostThreads * kMostHeldValues;
+  // stays busy. Long channels are then shared by a cluster.
+  const int count = p.count(), most_parts = count > kMostThreads / 2 ? limits.largest_cluster() : 1;
+  const auto fits = [&](int lanes) {
+    return lanes * count <= most_parts * kMostThreads * kMostHeldValues;
   };
-  const auto sectors = [&] { return p.channels_last() * p.count() * p.channels / lanes; };
-  while (p.channels_last() && lanes < kMostHeldChannels && fit(2 * lanes) &&
-         (p.channels >= lanes * limits.multiprocessors || sectors() > kFewSectors)) {
+  int lanes = p.channels_last() ? 2 : 1, parts = 1;
+  while (p.channels_last() && lanes < kMostHeldChannels && fits(2 * lanes) &&
+         (lanes < 4 || 3 * p.channels * most_parts >= 2 * lanes * limits.multiprocessors)) {
     lanes *= 2;
   }
-  if (!fit(lanes) || sectors() > kMostSectors) return {};
-  const int threads =
-      std::min<int>(round_up(ceil_div(p.count(), kUsualValues) * lanes, 32), kMostThreads);
+  if (!fits(lanes)) return {};
   const int groups = ceil_div(p.channels, lanes);
+  const auto values = [&] { return ceil_div(count, parts) * lanes; };  // in a block
+  while (parts < most_parts &&
+         (values() > kMostThreads * kMostHeldValues ||
+          (values() > kMostThreads && groups * parts < limits.multiprocessors * 3 / 4))) {
+    parts *= 2;
+  }
+  const int most_threads = values() > kMostThreads * kUsualValues ? kMostThreads : kMostThreads / 2;
+  const int threads = std::min(round_up(ceil_div(values(), kUsualValues), 32), most_threads);
   return {.on_gpu = true,
           .channels_last = p.channels_last(),
           .is_small = true,
           .channels = lanes,
           .groups = groups,
-          .parts = 1,
+          .parts = parts,
           .threads = threads,
-          .members = threads / lanes,
-          .groups_per_round = groups,
+          .members = parts * threads / lanes,
+          .groups_per_round = Divisor(groups),
           .plane = Divisor(p.plane)};
 }
 
 // The split does not depend on the number of threads, so neither do the results.
 Plan plan_cpu(const Problem& p) {
-  constexpr int kTasks = 64, kSmallestPart = 128;
+  constexpr int kTasks = 64, kSmallestPart = 64;
   Plan plan{.channels_last = p.channels_last(), .channels = 1};
   if (plan.channels_last) {
     plan.channels = round_up(ceil_div(p.channels, ceil_div(p.channels, kStripElements)), 16);
   }
   plan.groups = ceil_div(p.channels, plan.channels);
 
+  const auto is_dense = [&](const View& view) { return !view || view.n == p.channels; };
+  if (plan.channels_last && std::ranges::all_of(p.images(), is_dense) &&
+      (!p.mask || p.channels % 8 == 0)) {
+    plan.pixels = std::max(kStripElements / p.channels, 1);
+  }
+
   // Whole channels stay in cache between the passes. A power of two shares out well among threads.
   const bool has_enough = plan.groups >= kTasks / 4 && p.count() * plan.channels < (1 << 18);
   const int most = has_enough ? 1 : ceil_div(kTasks, plan.groups);
-  plan.parts = std::bit_floor(uint64_t(std::clamp<int64_t>(p.count() / kSmallestPart, 1, most)));
+  plan.parts = std::bit_floor(
+      uint64_t(std::clamp<int64_t>(p.count() / (kSmallestPart * plan.pixels), 1, most)));
   return plan;
 }
 
@@ -231,8 +244,9 @@ std::string to_json(const Plan& plan) {
                                        : "planes");
   json.add("channels", plan.channels).add("parts", plan.parts);
   if (plan.on_gpu) {
-    json.add("rounds", ceil_div(plan.groups, plan.groups_per_round));
-    json.add("blocks", int64_t(plan.groups_per_round) * plan.parts).add("warps", plan.threads / 32);
+    json.add("rounds", ceil_div(plan.groups, plan.groups_per_round.value));
+    json.add("blocks", int64_t(plan.groups_per_round.value) * plan.parts)
+        .add("warps", plan.threads / 32);
     json.add("stages", plan.slots).add("shared_bytes", plan.shared_bytes);
   }
   return json.add("workspace_bytes", plan.workspace_bytes).str();

@@ -23,9 +23,11 @@ struct Plan {
   bool on_gpu = false, channels_last = false, is_small = false;
   int channels = 0, groups = 0, parts = 0;
   int64_t workspace_bytes = 0;
+  int pixels = 1;  // that a CPU takes as one, where they are narrow and adjacent
 
-  int threads = 0, members = 0;  // of a block, and on each of its channels
-  int groups_per_round = 0;      // that the grid works on at once
+  int threads = 0, members = 0;  // of a block, and on each channel in it or in its cluster
+  Divisor groups_per_round;      // that the grid works on at once
+  Divisor step;                  // threads on each channel in the whole grid
   int slots = 0;                 // chunks of each tensor that a thread keeps in shared memory
   int slot_bytes = 0, scratch_bytes = 0, shared_bytes = 0;
   Divisor chunks_per_plane, plane;

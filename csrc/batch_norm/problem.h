@@ -1,6 +1,8 @@
 // One batch norm, forward or backward, as plans and kernels see it.
 #pragma once
 
+#include <array>
+
 #include "common/activation_kind.h"
 #include "common/view.h"
 
@@ -50,6 +52,10 @@ struct Problem {
   int ranks = 0;
 
   Sums* workspace = nullptr;  // [part][channel]
+
+  std::array<View, 6> images() const {
+    return {input, residual, output, grad_output, grad_input, grad_residual};
+  }
 
   HOST_DEVICE bool channels_last() const { return plane == 1; }
   HOST_DEVICE int64_t count() const { return batch * plane; }

@@ -13,19 +13,27 @@ class Scratch {
  public:
   using Scalar = Acc<T>;
 
-  DEVICE explicit Scratch(const Plan& plan) : channels_(kChannelsLast ? plan.channels : 1) {}
+  DEVICE explicit Scratch(const Plan& plan)
+      : channels_(kChannelsLast ? plan.channels : 1),
+        helpers_(kChannelsLast ? small_quotient(blockDim.x, channels_) : blockDim.x),
+        helper_(kChannelsLast ? small_quotient(threadIdx.x, channels_) : threadIdx.x),
+        channel_(threadIdx.x - helper_ * channels_) {}
 
   DEVICE Scalar* pivots() const { return counts() + blockDim.x; }
   DEVICE Coefficients<Scalar>* coefficients() const {
     return reinterpret_cast<Coefficients<Scalar>*>(pivots() + channels_);
   }
 
-  // Each thread brings a count, and two numbers for each of its channels.
-  // `add(sums, channel, count, first, second)` folds such a set into a channel's sums.
-  template <typename Chunks, int kOwn, typename Add>
+  // Each thread brings a count, and for each of its channels the mean and the squared deviations
+  // if kMeasures, and otherwise two plain sums.
+  template <bool kMeasures, typename Chunks, int kOwn>
   DEVICE Sums sum_threads(const Chunks& chunks, Scalar count, const Scalar (&first)[kOwn],
-                          const Scalar (&second)[kOwn], Add add) const {
-    Sums sums{};
+                          const Scalar (&second)[kOwn]) const {
+    Tally<Scalar> own{};
+    const auto add = [&](Scalar count, Scalar first, Scalar second) {
+      if (kMeasures) return own += {count, first, 0, second};
+      own.first += first, own.second += second;
+    };
     if constexpr (kChannelsLast) {
       using Own = Pack<Scalar, 16 / sizeof(Scalar)>;
       Scalar* const firsts = reinterpret_cast<Scalar*>(shared_memory());
@@ -34,41 +42,43 @@ class Scratch {
         Own::from(first + i).store(firsts + threadIdx.x * kOwn + i);
         Own::from(second + i).store(seconds + threadIdx.x * kOwn + i);
       }
-      if (chunks.local_channel == 0) counts()[chunks.member] = count;
+      if (kMeasures && chunks.local_channel == 0) counts()[chunks.member] = count;
       __syncthreads();
-      for_each_share(chunks.members, [&](int member, int channel) {
-        const int entry = member * channels_ + channel;
-        add(sums, channel, counts()[member], firsts[entry], seconds[entry]);
-      });
+      in_batches<kOwn>(
+          helper_, helper_ < helpers_ ? chunks.members : 0, helpers_,
+          [&](int member) {
+            const int entry = member * channels_ + channel_;
+            return Entry{kMeasures ? counts()[member] : 0, firsts[entry], seconds[entry]};
+          },
+          [&](const Entry& one) { add(one.count, one.first, one.second); });
     } else {
       __syncthreads();
-      add(sums, 0, count, first[0], second[0]);
+      add(count, first[0], second[0]);
     }
-    return sum_helpers(sums);
+    return sum_helpers(kMeasures ? sums_about(pivots()[channel_], own)
+                                 : Sums{own.first, own.second});
   }
 
   DEVICE Sums sum_parts(const Problem& p, const Plan& plan, int first_channel) const {
+    constexpr int kUsualParts = 9;  // for each helper
+    const bool helps = helper_ < helpers_ && first_channel + channel_ < p.channels;
+    const Sums* const own = p.workspace + first_channel + channel_;
     Sums sums{};
-    for_each_share(plan.parts, [&](int part, int channel) {
-      if (first_channel + channel >= p.channels) return;
-      sums += p.workspace[int64_t(part) * p.channels + first_channel + channel];
-    });
+    in_batches<kChannelsLast ? kUsualParts : 1>(
+        helper_, helps ? plan.parts : 0, helpers_,
+        [&](int part) { return *stepped(own, p.channels * sizeof(Sums), part); },
+        [&](const Sums& one) { sums += one; });
     return sum_helpers(sums);
   }
 
  private:
+  struct Entry {
+    Scalar count, first, second;
+  };
+
   DEVICE Scalar* counts() const {
     constexpr int kParked = kChannelsLast ? 2 * kWidth<T> * sizeof(Scalar) : sizeof(Sums);
     return reinterpret_cast<Scalar*>(shared_memory() + blockDim.x * kParked);
-  }
-
-  // All threads help: those of a channel take turns over its `count` entries.
-  template <typename Body>
-  DEVICE void for_each_share(int count, Body body) const {
-    const int helpers = blockDim.x / channels_, helper = threadIdx.x / channels_;
-    if (helper >= helpers) return;
-#pragma unroll 4
-    for (int i = helper; i < count; i += helpers) body(i, threadIdx.x % channels_);
   }
 
   DEVICE Sums sum_helpers(Sums sums) const {
@@ -79,13 +89,15 @@ class Scratch {
     parked[threadIdx.x] = sums;
     __syncthreads();
     if (threadIdx.x < channels_) {
-#pragma unroll 4
-      for (int i = threadIdx.x + stride; i < blockDim.x; i += stride) sums += parked[i];
+      in_batches<8>(
+          threadIdx.x + stride, blockDim.x, stride, [&](int i) { return parked[i]; },
+          [&](const Sums& one) { sums += one; });
     }
     return sums;
   }
 
-  const int channels_;
+  // All threads help: those of a channel take turns over its entries.
+  const int channels_, helpers_, helper_, channel_;
 };
 
 }  // namespace torch_ext::batch_norm

@@ -10,10 +10,12 @@
 #define HOST_DEVICE __host__ __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define UNROLL_ON_GPU UNROLL
+#define ROLLED_ON_GPU _Pragma("unroll 1")
 #else
 #define HOST_DEVICE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define UNROLL_ON_GPU
+#define ROLLED_ON_GPU
 #endif
 
 namespace torch_ext {

@@ -20,6 +20,8 @@ class Divisor {
     return (high + dividend) >> shift_;
   }
 
+  HOST_DEVICE int quotient_up(int dividend) const { return quotient(dividend + value - 1); }
+
   // Divides a number that is seldom above 2^31, and returns the remainder.
   HOST_DEVICE int take_digit(int64_t& number) const {
     const int64_t rest = number >> 31 ? number / value : quotient(int(number));

@@ -22,11 +22,12 @@ struct Grid {
   int shared_bytes = 0;
   // The kernel may start early. It must call await_previous_kernel() before it touches memory.
   bool overlaps_previous = false;
+  int cluster = 1;  // consecutive blocks
 };
 
 template <auto kKernel, typename... Arguments>
-cudaError_t launch_with(cudaLaunchAttribute* attribute, const Device& device, const Grid& grid,
-                        const Arguments&... arguments) {
+cudaError_t try_launch(bool is_cooperative, const Device& device, const Grid& grid,
+                       const Arguments&... arguments) {
   if (grid.blocks == 0) return cudaSuccess;
   if (grid.blocks > INT_MAX) fail("cuda", "expected under 2^31 blocks, got ", grid.blocks);
 
@@ -39,30 +40,40 @@ cudaError_t launch_with(cudaLaunchAttribute* attribute, const Device& device, co
     devices_asked |= this_device;
   }
 
+  cudaLaunchAttribute attributes[3];
+  unsigned count = 0;
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[count].id = id;
+    return attributes[count++].val;
+  };
+  if (is_cooperative) add(cudaLaunchAttributeCooperative).cooperative = 1;
+  if (!is_cooperative && grid.overlaps_previous && device.limits.capability >= 90) {
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
+        1;
+  }
+  if (grid.cluster > 1) {
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(grid.cluster), 1, 1};
+  }
+
   const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = size_t(grid.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(device.stream),
-                                  .attrs = attribute,
-                                  .numAttrs = attribute != nullptr};
+                                  .attrs = attributes,
+                                  .numAttrs = count};
   return cudaLaunchKernelEx(&config, kKernel, arguments...);
 }
 
 template <auto kKernel, typename... Arguments>
 void launch(const Device& device, const Grid& grid, const Arguments&... arguments) {
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const bool overlaps = grid.overlaps_previous && device.limits.capability >= 90;
-  check_cuda(launch_with<kKernel>(overlaps ? &overlap : nullptr, device, grid, arguments...));
+  check_cuda(try_launch<kKernel>(false, device, grid, arguments...));
 }
 
 // Launches a grid whose blocks all run at once. False if this process may not use that much of the
 // GPU, as under MPS.
 template <auto kKernel, typename... Arguments>
 bool try_cooperative_launch(const Device& device, const Grid& grid, const Arguments&... arguments) {
-  cudaLaunchAttribute together{cudaLaunchAttributeCooperative};
-  together.val.cooperative = 1;
-  const cudaError_t status = launch_with<kKernel>(&together, device, grid, arguments...);
+  const cudaError_t status = try_launch<kKernel>(true, device, grid, arguments...);
   if (status == cudaErrorCooperativeLaunchTooLarge) return cudaGetLastError(), false;
   check_cuda(status);
   return true;

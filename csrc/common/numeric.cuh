@@ -92,17 +92,29 @@ struct alignas(sizeof(T) * kCount) Pack {
   }
 };
 
+static __device__ uint64_t zero_bits = 0;
+
 // Parameters of a 16-bit layer may be kept in fp32, which is known only at run time.
 template <typename T>
 struct RawParameter {
-  std::conditional_t<sizeof(T) == 2, uint32_t, T> bits = 0;
+  std::conditional_t<sizeof(T) == 2, uint32_t, T> bits;
 
-  // Nothing here waits for the value, so several loads can be in flight.
-  DEVICE void load(const View& view, int64_t offset) {
-    if (sizeof(T) == 2 && view.dtype != DType::float32) {
-      bits = static_cast<const uint16_t*>(view.data)[offset];
+  // Gives zero if the view is absent. Nothing waits for the value, so several loads can be in
+  // flight. That rules out a branch, after which the compiler would move the value, and so wait.
+  DEVICE void load(const View& view, int64_t offset, bool is_wanted = true) {
+    const bool is_wide = sizeof(T) == 2 && view.dtype == DType::float32;
+    const void* address = static_cast<const T*>(view.data) + (offset << is_wide);
+    address = is_wanted & bool(view) ? address : &zero_bits;
+    if constexpr (sizeof(T) == 2) {
+      asm volatile(
+          "{ .reg .pred wide; setp.ne.s32 wide, %2, 0; "
+          "@wide ld.global.u32 %0, [%1]; @!wide ld.global.u16 %0, [%1]; }"
+          : "=r"(bits)
+          : "l"(address), "r"(int(is_wide)));
+    } else if constexpr (sizeof(T) == 4) {
+      asm volatile("ld.global.f32 %0, [%1];" : "=f"(bits) : "l"(address));
     } else {
-      bits = static_cast<const decltype(bits)*>(view.data)[offset];
+      bits = *static_cast<const T*>(address);
     }
   }
 
@@ -187,6 +199,21 @@ DEVICE uint32_t pair_at_most(uint32_t pair, uint32_t bounds) {
   return pair;
 }
 
+// 1 / count for a count of 1 or more, in a fraction of a division's time.
+DEVICE double inverse_of_count(double count) {
+  double inverse;
+  asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(inverse) : "d"(count));
+  UNROLL for (int i = 0; i < 2; ++i) inverse = fma(inverse, fma(-count, inverse, 1.0), inverse);
+  return inverse;
+}
+
+// Unlike ++, this does not wait for the old value.
+DEVICE void increment(int64_t* counter) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(counter), 1);
+}
+
+DEVICE float inverse_root(float x) { return rsqrtf(x); }
+DEVICE double inverse_root(double x) { return 1 / sqrt(x); }
 DEVICE double square_root(double x) { return sqrt(x); }
 DEVICE double reciprocal(double x) { return 1 / x; }
 DEVICE float exponential(float x) { return power_of_two(x * 1.44269504f); }
@@ -201,12 +228,29 @@ DEVICE int small_quotient(int dividend, int divisor) {
   return (dividend + 0.5f) * reciprocal(float(divisor));
 }
 
+// Calls `use(load(i))` for each i of [first, end) in steps, with kBatch loads in flight. After the
+// last come zeros. The compiler's own unrolling would make the loads wait for one another.
+template <int kBatch, typename Load, typename Use>
+DEVICE void in_batches(int first, int end, int step, Load load, Use use) {
+#pragma unroll 1
+  for (; first < end; first += kBatch * step) {
+    decltype(load(0)) values[kBatch] = {};
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      if (first + i * step < end) values[i] = load(first + i * step);
+    }
+    UNROLL for (const auto& value : values) use(value);
+  }
+}
+
 // Keeps a value in a register. Left alone, the compiler derives whatever follows from the thread
 // index again in every turn of a loop; it cannot see through a shuffle. For whole warps only.
 template <typename Value>
 DEVICE Value pinned(Value value) {
   return __shfl_xor_sync(kAllLanes, value, 0);
 }
+
+// Has a value worked out here. Left alone, the compiler does so again in each branch that uses it.
+DEVICE void settle(float& value) { asm volatile("" : "+f"(value)); }
 
 // The shuffle tells the compiler that the value is the same in all lanes.
 DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }

@@ -3,6 +3,7 @@
 
 #include <cooperative_groups.h>
 
+#include "common/device.h"
 #include "common/numeric.cuh"
 
 namespace torch_ext {
@@ -61,8 +62,9 @@ DEVICE void copy_async_prefix(void* shared, const void* global, int bytes, const
     return;
   }
   uint16_t pieces[8];
-  UNROLL for (int i = 0; i < 8; ++i) pieces[i] =
-      2 * i < bytes ? static_cast<const uint16_t*>(global)[i] : 0;
+  UNROLL for (int i = 0; i < 8; ++i) {
+    pieces[i] = 2 * i < bytes ? static_cast<const uint16_t*>(global)[i] : 0;
+  }
   uint4 words;
   memcpy(&words, pieces, sizeof words);
   *static_cast<uint4*>(shared) = words;
@@ -120,7 +122,49 @@ DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2],
 // For kernels started by try_cooperative_launch.
 DEVICE void sync_grid() { cooperative_groups::this_grid().sync(); }
 
-// Lets a kernel launched with `overlaps_previous` take its place on the GPU now.
+// A barrier for a cluster of `blocks`, after which they see each other's writes. Before sm_90 a
+// cluster is one block.
+DEVICE void sync_cluster(int blocks) {
+#if __CUDA_ARCH__ >= 900
+  if (blocks > 1) return cooperative_groups::this_cluster().sync();
+#endif
+  __syncthreads();
+}
+
+// Adds up, in order, what each block of the cluster holds in one variable of its shared memory.
+template <typename Value>
+DEVICE Value cluster_sum(const Value& own, int blocks) {
+#if __CUDA_ARCH__ >= 900
+  if (blocks > 1) {
+    Value values[kLargestCluster] = {}, sum{};
+    UNROLL for (int rank = 0; rank < kLargestCluster; ++rank) {
+      if (rank < blocks) {
+        values[rank] = *cooperative_groups::this_cluster().map_shared_rank(&own, rank);
+      }
+    }
+    UNROLL for (const Value& value : values) sum += value;
+    return sum;
+  }
+#endif
+  return own;
+}
+
+// A block must outlive the others' reads of its shared memory. Every thread calls the first of
+// these after its last such read, and the second before it ends.
+DEVICE void release_cluster(int blocks) {
+#if __CUDA_ARCH__ >= 900
+  if (blocks > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+
+DEVICE void await_cluster(int blocks) {
+#if __CUDA_ARCH__ >= 900
+  if (blocks > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// Lets a kernel launched with `overlaps_previous` take its place on the GPU now. Called early in a
+// kernel that fills the GPU, this leaves the next one's blocks unevenly spread.
 DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

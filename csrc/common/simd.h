@@ -123,10 +123,48 @@ INLINE void store(T* address, Vec<T> values) {
   }
 }
 
+// Whether one instruction can move the first few lanes, without touching the memory after them.
+template <typename T>
+constexpr bool kHasMaskedMoves =
+    kVectorBytes == 64 ? sizeof(T) <= 4 : kVectorBytes == 32 && sizeof(T) == 4;
+
+#if defined(__AVX512F__)
+template <typename T>
+INLINE Floats load_masked(const T* address, int count) {
+  if constexpr (sizeof(T) == 4)
+    return _mm512_maskz_loadu_ps((1u << count) - 1, address);
+  else
+    return widen(T{}, HalfWords(_mm256_maskz_loadu_epi16((1u << count) - 1, address)));
+}
+
+template <typename T>
+INLINE void store_masked(T* address, Floats values, int count) {
+  if constexpr (sizeof(T) == 4)
+    _mm512_mask_storeu_ps(address, (1u << count) - 1, values);
+  else
+    _mm256_mask_storeu_epi16(address, (1u << count) - 1, __m256i(narrow(T{}, values)));
+}
+#elif defined(__AVX2__)
+INLINE __m256i first_lanes(int count) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+
+INLINE Floats load_masked(const float* address, int count) {
+  return _mm256_maskload_ps(address, first_lanes(count));
+}
+
+INLINE void store_masked(float* address, Floats values, int count) {
+  _mm256_maskstore_ps(address, first_lanes(count), values);
+}
+#endif
+
 // The first `count` lanes from elements `stride` apart; the other lanes are zero.
 template <typename T>
 INLINE Vec<T> load(const T* address, int64_t count, int64_t stride = 1) {
   if (count >= kLanes<T> && stride == 1) return load(address);
+  if constexpr (kHasMaskedMoves<T>) {
+    if (stride == 1 && count > 1) return load_masked(address, count);
+  }
   T elements[kLanes<T>] = {};
   UNROLL for (int i = 0; i < kLanes<T>; ++i) {
     if (i < count) elements[i] = address[i * stride];
@@ -137,11 +175,25 @@ INLINE Vec<T> load(const T* address, int64_t count, int64_t stride = 1) {
 template <typename T>
 INLINE void store(T* address, Vec<T> values, int64_t count, int64_t stride = 1) {
   if (count >= kLanes<T> && stride == 1) return store(address, values);
+  if constexpr (kHasMaskedMoves<T>) {
+    if (stride == 1 && count > 1) return store_masked(address, values, count);
+  }
   T elements[kLanes<T>];
   store(elements, values);
   UNROLL for (int i = 0; i < kLanes<T>; ++i) {
     if (i < count) address[i * stride] = elements[i];
   }
+}
+
+// Covers `count` elements by calls of `body(first, lanes)`. But for the last, `lanes` is a
+// constant.
+template <typename T, typename Body>
+INLINE void for_each_vector(int count, Body body) {
+  const int whole = count / kLanes<T> * kLanes<T>;
+  for (int first = 0; first < whole; first += kLanes<T>) {
+    body(first, std::integral_constant<int, kLanes<T>>{});
+  }
+  if (whole < count) body(whole, count - whole);
 }
 
 template <typename T>
@@ -205,7 +257,8 @@ template <typename T>
 struct RawParameter {
   Acc<T> held = 0;
 
-  void load(const View& view, int64_t offset) {
+  void load(const View& view, int64_t offset, bool is_wanted = true) {
+    if (!is_wanted || !view) return;
     held = view.dtype == DType::float32 ? static_cast<const float*>(view.data)[offset]
                                         : load_one(static_cast<const T*>(view.data) + offset);
   }
@@ -310,6 +363,14 @@ template <typename V>
 INLINE V reciprocal(V x) {
   return 1 / x;
 }
+
+template <typename Scalar>
+Scalar inverse_root(Scalar x) {
+  return 1 / std::sqrt(double(x));
+}
+
+inline void increment(int64_t* counter) { ++*counter; }
+inline double inverse_of_count(double count) { return 1 / count; }
 
 // One instruction, given -fno-math-errno.
 template <typename V>

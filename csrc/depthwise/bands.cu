@@ -188,8 +188,9 @@ __global__ void __launch_bounds__(256, 3)
   // Entry e of a filter row holds its taps at e - 7 and e - 6, which is one register of a band.
   constexpr int kEntries = 8 * kBlocks + 8;
   uint32_t* const pairs = reinterpret_cast<uint32_t*>(tiles.end());
-  for (int i = threadIdx.x; i < tiles.channels * p.h.filter * kEntries; i += blockDim.x)
+  for (int i = threadIdx.x; i < tiles.channels * p.h.filter * kEntries; i += blockDim.x) {
     pairs[i] = 0;
+  }
   __syncthreads();
 #pragma unroll 4
   for (int i = threadIdx.x; i < tiles.channels * p.taps(); i += blockDim.x) {
@@ -284,10 +285,11 @@ __global__ void __launch_bounds__(kBandMostWarps* kWarp)
                            (top + filter_rows.begin * p.h.dilation) * tiling.source_pitch;
             UNROLL for (int r = 0; r < kRows; ++r, row += p.h.dilation * tiling.source_pitch) {
               if (r >= count) break;
-              uint32_t x[kHalves + 1][4] =
-                  {};  // the upper and lower half of one block, then of the next
-              UNROLL for (int b = 0; b <= kBlocks; b += 2)
-                  load_matrices<true>(x[b / 2], row + 8 * b);
+              // The upper and lower half of one block, then of the next.
+              uint32_t x[kHalves + 1][4] = {};
+              UNROLL for (int b = 0; b <= kBlocks; b += 2) {
+                load_matrices<true>(x[b / 2], row + 8 * b);
+              }
               UNROLL for (int i = 0; i < kHalves; ++i) {
                 mma<T>(products[r][i], {x[i][0], x[i][2], x[i][1], x[i][3]}, {dy[0], dy[1]},
                        products[r][i]);
@@ -311,8 +313,9 @@ __global__ void __launch_bounds__(kBandMostWarps* kWarp)
     __syncwarp();
     for (int s = lane; s < p.w.filter; s += kWarp) {
       float sum = 0;
-      UNROLL for (int column = 0; column < 8; ++column) sum +=
-          parked[(s * p.w.dilation + column) * 8 + column];
+      UNROLL for (int column = 0; column < 8; ++column) {
+        sum += parked[(s * p.w.dilation + column) * 8 + column];
+      }
       partial[(filter_rows.begin + r) * p.w.filter + s] = sum;
     }
     __syncwarp();

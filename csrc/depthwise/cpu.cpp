@@ -12,6 +12,7 @@
 
 #include "common/activation.h"
 #include "depthwise/cpu_norms.h"
+#include "depthwise/cpu_pixels.h"
 
 namespace torch_ext::depthwise {
 namespace {
@@ -75,6 +76,9 @@ class Worker {
       const int64_t image = band / bands, top = band % bands * plan_.cpu_rows;
       const Interval rows = Interval{top, top + plan_.cpu_rows}.clipped(p_.h.output);
       for_each_filter(plan_.cpu_depth, [&](const Filter& filter) {
+        if constexpr (std::is_same_v<T, float>) {
+          if (plan_.cpu_in_place) return run_in_place(filter, image, rows);
+        }
         p_.backward ? backward(filter, image, rows) : forward(filter, image, rows);
       });
     }
@@ -202,11 +206,25 @@ class Worker {
     outputs_.write(output_slab(p_.output, filter, image));
   }
 
-  void backward(const Filter& filter, int64_t image, Interval rows) {
-    // The band also owns the input rows beside it, and the last band all that are left.
+  // A band also owns the input rows beside it, and the last band all that are left.
+  Interval inputs_beside(Interval rows) const {
     const int64_t bottom = rows.end == p_.h.output ? p_.h.input : rows.end * p_.h.stride;
-    const Interval input_rows =
-        Interval{rows.begin * p_.h.stride, p_.grad_input ? bottom : 0}.clipped(p_.h.input);
+    return Interval{rows.begin * p_.h.stride, bottom}.clipped(p_.h.input);
+  }
+
+  void run_in_place(const Filter& filter, int64_t image, Interval rows) {
+    dispatch_value<1, 2>(p_.h.stride, [&]<typename Stride>(Stride) {
+      PixelRows<Stride::value> pixels(p_, image, filter.channel, filter.lanes);
+      const V* const weights = &parameters_[filter.index];
+      if (!p_.backward) return pixels.forward(rows, weights);
+      pixels.backward(inputs_beside(rows), weights,
+                      p_.grad_weight ? &gradients_[filter.index] : nullptr);
+      if (p_.grad_bias) pixels.add_bias_gradient(rows, &gradients_[filter.index]);
+    });
+  }
+
+  void backward(const Filter& filter, int64_t image, Interval rows) {
+    const Interval input_rows = p_.grad_input ? inputs_beside(rows) : Interval{};
     outputs_.cover(filter.layers(), reading(p_.h, input_rows, rows), gradient_columns_);
     outputs_.read(output_slab(p_.grad_output, filter, image));
     if (input_rows.size() > 0) input_gradient(filter, image, input_rows);

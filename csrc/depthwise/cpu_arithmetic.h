@@ -44,8 +44,9 @@ void convolve(std::span<const Tap> taps, const V* filter, const V* start, Lattic
     V* results = target.origin + first * target.column_step;
     for (int row = 0; row < rows; ++row, window += source.row_step, results += target.row_step) {
       V sums[kSize];
-      UNROLL for (int i = 0; i < kSize; ++i) sums[i] =
-          start ? *start : results[i * target.column_step];
+      UNROLL for (int i = 0; i < kSize; ++i) {
+        sums[i] = start ? *start : results[i * target.column_step];
+      }
       for (const Tap& tap : taps) {
         const V weight = filter[tap.weight], *pixels = window + tap.offset;
         UNROLL for (int i = 0; i < kSize; ++i) sums[i] += weight * pixels[i * step];

@@ -27,8 +27,9 @@ class Norms {
     tallies_.assign(ceil_div(last - first, L), Tally<V>{});
     if (!is_new || !p_.before) return;
     before_.clear();
-    for (int channel = first; channel < last; channel += L)
+    for (int channel = first; channel < last; channel += L) {
       before_.push_back(read(p_.before, channel));
+    }
   }
 
   void end_task(int slot) const {
@@ -49,7 +50,7 @@ class Norms {
 
   void normalize(int channel, std::span<V> values) const {
     const Affine<V> norm = before_[layer_of(channel)];
-    for (V& x : values) x = (x - norm.mean) * norm.scale + norm.bias;
+    for (V& x : values) x = norm(x);
     activate<Acc<T>>(p_.input_activation, values);
   }
 
@@ -71,10 +72,11 @@ class Norms {
       const std::span g = gradients.subspan(start, std::min(kBlock, inputs.size() - start));
       const V* const x = &inputs[start];
       V z[kBlock];
-      for (size_t i = 0; i < g.size(); ++i) z[i] = (x[i] - norm.mean) * norm.scale + norm.bias;
+      for (size_t i = 0; i < g.size(); ++i) z[i] = norm(x[i]);
       activate_backward<Acc<T>>(p_.input_activation, z, g);
-      for (size_t i = 0; i < g.size(); ++i)
+      for (size_t i = 0; i < g.size(); ++i) {
         band.first += g[i], band.second += g[i] * (x[i] - norm.mean);
+      }
     }
     tallies_[layer_of(channel)] += band;
   }

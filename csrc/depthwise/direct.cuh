@@ -17,7 +17,17 @@ DEVICE Acc<T> weight_at(const Problem& p, int channel, int row, int column) {
 
 template <typename T>
 DEVICE Acc<T> bias_at(const Problem& p, int channel) {
-  return p.bias ? rounded<T>(load_parameter<T>(p.bias, channel * p.bias.n)) : 0;
+  return rounded<T>(load_parameter<T>(p.bias, channel * p.bias.n));
+}
+
+// The entry after a filter's last tap is the bias.
+template <typename T>
+DEVICE void store_parameter_gradient(const Problem& p, int channel, int entry, int width,
+                                     Acc<T> sum) {
+  const bool is_tap = entry < p.taps();
+  const View& result = is_tap ? p.grad_weight : p.grad_bias;
+  const int tap = is_tap ? entry : 0;
+  if (result) store_parameter<T>(result, result.offset(channel, 0, tap / width, tap % width), sum);
 }
 
 // The taps [first, last) of an output that fall inside the input.
@@ -50,7 +60,7 @@ DEVICE void write_output(const Problem& p, int image, int channel, int row, int 
   }
   if (p.after) {
     const Affine<Acc<T>> norm = read_norm<T>(p.after, channel);
-    UNROLL for (Acc<T>& sum : sums) sum = (sum - norm.mean) * norm.scale + norm.bias;
+    UNROLL for (Acc<T>& sum : sums) sum = norm(sum);
   }
   activate<Acc<T>>(p.activation, sums);
   UNROLL for (int i = 0; i < kImages; ++i) {
@@ -125,24 +135,24 @@ __device__ __noinline__ void mend_target(const Problem& p, int image, int channe
   write_target<T, kBackward, 1>(p, image, channel, row, column);
 }
 
-// Copies the filter and bias of `count` channels to shared memory, as [channel][K * K + 1]. The
-// norm after the convolution is folded into them.
-template <typename T, int K>
-DEVICE const float* stage_filters(const Problem& p, int first_channel, int count, char* shared) {
+// Copies the filter and bias of `count` channels to shared memory, as [channel][K * K + 1]. A
+// thread has kInFlight loads under way, since a short kernel would feel each trip to memory.
+template <typename T, int K, int kInFlight>
+DEVICE float* copy_filters(const Problem& p, int first_channel, int count, char* shared) {
   float* filters = reinterpret_cast<float*>(shared);
   const int entries = count * (K * K + 1);
   const auto view_of = [&](unsigned i) -> const View& {
     return i % (K * K + 1) < K * K ? p.weight : p.bias;
   };
-  constexpr int kInFlight = 4;  // a short kernel would feel each trip to memory
+#pragma unroll 1
   for (int first = threadIdx.x; first < entries; first += kInFlight * blockDim.x) {
     RawParameter<T> values[kInFlight];
     UNROLL for (int j = 0; j < kInFlight; ++j) {
       const unsigned i = first + j * blockDim.x, tap = i % (K * K + 1);
       const int channel = first_channel + i / (K * K + 1);
-      if (const View& view = view_of(i); i < entries && channel < p.channels && view) {
-        values[j].load(view, view.offset(channel, 0, tap / K, tap % K));
-      }
+      const View& view = view_of(i);
+      values[j].load(view, view.offset(channel, 0, tap / K, tap % K),
+                     i < entries && channel < p.channels);
     }
     UNROLL for (int j = 0; j < kInFlight; ++j) {
       const int i = first + j * blockDim.x;
@@ -150,13 +160,20 @@ DEVICE const float* stage_filters(const Problem& p, int first_channel, int count
     }
   }
   __syncthreads();
+  return filters;
+}
+
+// The same, with the norm after the convolution folded into them.
+template <typename T, int K, int kInFlight = 2>
+DEVICE const float* stage_filters(const Problem& p, int first_channel, int count, char* shared) {
+  float* const filters = copy_filters<T, K, kInFlight>(p, first_channel, count, shared);
   if (!p.after) return filters;
   for (int i = threadIdx.x; i < min(count, p.channels - first_channel); i += blockDim.x) {
     const Affine<float> norm = read_norm<T>(p.after, first_channel + i);
     float* const filter = filters + i * (K * K + 1);
 #pragma unroll 1
     for (int tap = 0; tap < K * K; ++tap) filter[tap] *= norm.scale;
-    filter[K * K] = (filter[K * K] - norm.mean) * norm.scale + norm.bias;
+    filter[K * K] = norm(filter[K * K]);
   }
   __syncthreads();
   return filters;

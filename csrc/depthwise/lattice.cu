@@ -31,7 +31,7 @@ struct Rows {
 
   DEVICE Rows(const Divisor& dilation, int first, int count, int height) : first(first) {
     const auto steps_to = [&](int row) {
-      return min(dilation.quotient(max(row - first, 0) + dilation.value - 1), count);
+      return min(dilation.quotient_up(max(row - first, 0)), count);
     };
     present = ((1u << steps_to(height)) - 1) & ~((1u << steps_to(0)) - 1);
   }
@@ -174,8 +174,9 @@ __global__ void __launch_bounds__(kLatticeThreads)
           if (kWholeFilter) dx[i] = fmaf(weights[tap][i % V], dy, dx[i]);
         }
       }
-      if (kWholeFilter)
+      if (kWholeFilter) {
         Column<T, V>(p.grad_input, p, run.image, channel, own, run.column).store(dx);
+      }
     }
     if (task == 0 && p.grad_bias) {
       float dy[R][V];
@@ -204,8 +205,9 @@ void launch_lattice(const Problem& p, const Plan& plan, const Device& device) {
   if (p.grad_input && p.grad_weight && plan.lattice.tasks == 1) {
     return launch<correlate<T, V, kTaps, true>>(device, tasks, p, plan);
   }
-  if (p.target())
+  if (p.target()) {
     launch<convolve<T, V, kTaps>>(device, {plan.blocks, plan.threads, plan.shared_bytes}, p, plan);
+  }
   if (p.needs_parameter_gradients()) launch<correlate<T, V, kTaps, false>>(device, tasks, p, plan);
 }
 

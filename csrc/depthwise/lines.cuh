@@ -103,8 +103,9 @@ class LineTiles {
     };
 #pragma unroll 1
     for (int ahead = 0; ahead < kLineStages - 1; ++ahead) prefetch(share.begin + ahead);
-    if (const int tap = threadIdx.x % kWarp; tap < p_.w.filter)
+    if (const int tap = threadIdx.x % kWarp; tap < p_.w.filter) {
       filter[tap] = weight_at<T>(p_, channel, 0, tap);
+    }
 #pragma unroll 1
     for (int tile = share.begin; tile < share.end; ++tile) {
       __syncwarp();

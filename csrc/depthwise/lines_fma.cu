@@ -22,8 +22,9 @@ DEVICE void convolve(const T* elements, const float* filter, int taps, float bia
   UNROLL for (int tap = 0; tap < kTaps; ++tap) {
     if (tap > 0 && tap >= taps) break;
     const float weight = filter[tap];
-    UNROLL for (int i = 0; i < kCount; ++i) sums[i] =
-        fmaf(weight, window[i + tap], tap ? sums[i] : bias);
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      sums[i] = fmaf(weight, window[i + tap], tap ? sums[i] : bias);
+    }
   }
 }
 

@@ -28,8 +28,9 @@ class Band {
       const unsigned tap = source + 2 * (threadIdx.x % 4) - threadIdx.x % kWarp / 4 - skew;
       return tap < taps ? filter[reversed ? taps - 1 - tap : tap] : 0.f;
     };
-    UNROLL for (int b = 0; b < 2 * kSteps; ++b) blocks_[b / 2][b % 2] =
-        narrow_pair<T>(entry(8 * b), entry(8 * b + 1));
+    UNROLL for (int b = 0; b < 2 * kSteps; ++b) {
+      blocks_[b / 2][b % 2] = narrow_pair<T>(entry(8 * b), entry(8 * b + 1));
+    }
   }
 
   // Convolves a staged tile and writes it. Zero times infinity is NaN, so a band can spoil results
@@ -54,8 +55,9 @@ class Band {
     if (!__any_sync(kAllLanes, isnan(probe))) return;
     __syncwarp();
     const int end = min(target.first + target.count, target.length);
-    for (int x = target.first + threadIdx.x % kWarp; x < end; x += kWarp)
+    for (int x = target.first + threadIdx.x % kWarp; x < end; x += kWarp) {
       mend_target<T, kBackward>(p, image, channel, 0, x);
+    }
   }
 
  private:

@@ -173,7 +173,7 @@ struct Shared {
   DEVICE const float* fill(const Problem& p, const Plan& plan, const MosaicBlock& block,
                            int channel) const {
     if (kNormed) InputNorm<T, 1>::stage(p, block.first_channel, plan.channels, norm);
-    return stage_filters<T, K>(p, block.first_channel, plan.channels, shared_memory()) +
+    return stage_filters<T, K, 4>(p, block.first_channel, plan.channels, shared_memory()) +
            channel * (K * K + 1);
   }
 };
@@ -191,6 +191,7 @@ __global__ void __maxnreg__(MosaicFma(sizeof(T), K, S, false).registers)
   RowLoader<T, V, S, S * kColumns, K - S> input(p, p.input, plan, plan.source, block);
   Pipeline<kTile.kStages> ring(shared.ring, plan.stage_bytes, steps);
   const auto load = [&](char* stage) { input.load_step(stage); };
+  await_previous_kernel();
   ring.start(load);
   Strip<T, V, 1, kColumns> strip(p, p.output, plan, block);
   Walker walker;
@@ -243,16 +244,20 @@ __global__ void __maxnreg__(MosaicFma(sizeof(T), K, S, true).registers)
       input.load_step(stage + grad_output.row_bytes());
     }
   };
+  await_previous_kernel();
   ring.start(load);
   Strip<T, V, S, Walker::kInputs> strip(p, p.grad_input, plan, block);
   Walker walker;
   walker.load_filter(shared.template fill<T>(p, plan, block, strip.channel));
   Tallies<T, V> tallies;
 
-#pragma unroll 1
+  // A whole turn of the window needs no moves between registers, but with the norms it is too long.
+#pragma unroll(K == 3 && !kNormed ? Walker::kDepth : 1)
   for (int step = 0; step < steps; ++step) {
     const char* stage = ring.next(load);
-    strip.template read<kColumns>(stage, walker.advance());
+    auto& newest = walker.advance();
+    strip.template read<kColumns>(stage, newest);
+    UNROLL for (float& value : newest) settle(value);
     if (step < kLeadIn) continue;
     if (p.grad_bias) walker.add_bias_gradient();
     UNROLL for (int j = 0; j < S; ++j, strip.next_row()) {
@@ -288,7 +293,7 @@ __global__ void __maxnreg__(MosaicFma(sizeof(T), K, S, true).registers)
 }  // namespace
 
 void run_mosaic_fma(const Problem& p, const Plan& plan, const Device& device) {
-  const Grid grid{plan.blocks, plan.threads, plan.shared_bytes};
+  const Grid grid{plan.blocks, plan.threads, plan.shared_bytes, true};
   dispatch_fma(p, [&]<typename T, typename Filter, typename Stride>(T, Filter, Stride) {
     constexpr int K = Filter::value, S = Stride::value;
     dispatch_value<false, true>(p.is_normed(), [&]<typename Normed>(Normed) {

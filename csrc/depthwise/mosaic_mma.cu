@@ -60,12 +60,14 @@ class Patch {
   // `from` is the lane's row for the transposing load that gives it its first chunk.
   DEVICE void write(int count, const char* planes, int from) const {
     const MosaicIndex row = row_of(plan_, at_, block_, count);
-    if (unsigned(count) >= block_.rows.size() || !row.is_inside(plan_.mosaic.down, at_.height))
+    if (unsigned(count) >= block_.rows.size() || !row.is_inside(plan_.mosaic.down, at_.height)) {
       return;
+    }
     T* start = row_start<T>(view_, plan_, row);
     Pack<T, 8> chunks[2];
-    UNROLL for (int i = 0; i < 2; ++i)
-        load_matrices<true>(chunks[i].items, planes + (from ^ 32 * i));
+    UNROLL for (int i = 0; i < 2; ++i) {
+      load_matrices<true>(chunks[i].items, planes + (from ^ 32 * i));
+    }
     with_alignment(plan_, [&](auto aligned) {
       UNROLL for (int i = 0; i < 2; ++i) {
         if (aligned && exists(i, row)) store_chunk(start + offset(i), chunks[i]);
@@ -162,6 +164,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     }
     commit_copies();
   };
+  await_previous_kernel();
 #pragma unroll 1
   for (int stage = 0; stage < plan.stages; ++stage) fetch(stage, stage);
 
@@ -254,7 +257,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
 }  // namespace
 
 void run_mosaic_mma(const Problem& p, const Plan& plan, const Device& device) {
-  const Grid grid{plan.blocks, plan.threads, plan.shared_bytes};
+  const Grid grid{plan.blocks, plan.threads, plan.shared_bytes, true};
   dispatch_dtype<2, 2>(p.dtype, [&]<typename T>(T) {
     dispatch_value<5, 7>(p.h.filter, [&]<typename K>(K) {
       if (p.backward) return launch<mosaic_mma<T, K::value, true>>(device, grid, p, plan);

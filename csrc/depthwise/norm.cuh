@@ -35,8 +35,9 @@ class InputNorm {
   DEVICE static void stage(const Problem& p, int first_channel, int channels, float* table) {
     for (int i = threadIdx.x; i < channels; i += blockDim.x) {
       Affine<float> norm{};
-      if (p.before && first_channel + i < p.channels)
+      if (p.before && first_channel + i < p.channels) {
         norm = read_norm<T>(p.before, first_channel + i);
+      }
       table[i] = norm.scale, table[2 * channels + i] = norm.mean;
       table[channels + i] = kFoldsMean ? fmaf(-norm.mean, norm.scale, norm.bias) : norm.bias;
     }

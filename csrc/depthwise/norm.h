@@ -5,22 +5,40 @@
 
 namespace torch_ext::depthwise {
 
-// (x - mean) * scale + bias
 template <typename Value>
 struct Affine {
   Value mean, scale, bias;
+
+  KERNEL_CODE Value operator()(Value x) const { return (x - mean) * scale + bias; }
+};
+
+// One channel of a norm. On a GPU, nothing waits for the loads until `affine` is called.
+template <typename T>
+class RawNorm {
+ public:
+  KERNEL_CODE void load(const Norm& norm, int channel) {
+    mean_.load(norm.mean, channel * norm.mean.n),
+        spread_.load(norm.spread, channel * norm.spread.n);
+    weight_.load(norm.weight, channel * norm.weight.n),
+        bias_.load(norm.bias, channel * norm.bias.n);
+  }
+
+  KERNEL_CODE Affine<Acc<T>> affine(const Norm& norm) const {
+    Acc<T> scale = spread_.value(norm.spread);
+    if (norm.spread_is_variance) scale = inverse_root(scale + Acc<T>(norm.eps));
+    if (norm.weight) scale *= weight_.value(norm.weight);
+    return {mean_.value(norm.mean), scale, bias_.value(norm.bias)};
+  }
+
+ private:
+  RawParameter<T> mean_, spread_, weight_, bias_;
 };
 
 template <typename T>
 KERNEL_CODE Affine<Acc<T>> read_norm(const Norm& norm, int channel) {
-  RawParameter<T> mean, spread, weight, bias;
-  mean.load(norm.mean, channel * norm.mean.n), spread.load(norm.spread, channel * norm.spread.n);
-  if (norm.weight) weight.load(norm.weight, channel * norm.weight.n);
-  if (norm.bias) bias.load(norm.bias, channel * norm.bias.n);
-  Acc<T> scale = spread.value(norm.spread);
-  if (norm.spread_is_variance) scale = 1 / sqrt(scale + Acc<T>(norm.eps));
-  if (norm.weight) scale *= weight.value(norm.weight);
-  return {mean.value(norm.mean), scale, bias.value(norm.bias)};
+  RawNorm<T> raw;
+  raw.load(norm, channel);
+  return raw.affine(norm);
 }
 
 // Writes a channel's entries of `p.moments`, from the sum of all its tallies.
@@ -28,7 +46,8 @@ KERNEL_CODE void write_moments(const Problem& p, int channel, Tally<double> tota
   if (p.backward) {
     total.count = double(p.batch) * p.h.input * p.w.input;
   } else {
-    const double shift = total.first / total.count, squares = total.second - total.first * shift;
+    const double shift = total.first * inverse_of_count(total.count),
+                 squares = total.second - total.first * shift;
     total.first = total.pivot + shift, total.second = squares < 0 ? 0 : squares;
   }
   double* entry = p.moments + channel;

@@ -50,8 +50,9 @@ class Panel {
   void read(const Slab<T>& slab) {
     const Interval rows = rows_.clipped(slab.height), columns = columns_.clipped(slab.width);
     const std::array shape{int64_t(layers_), rows_.begin - rows.begin, rows.size(), rows_.size()};
-    if (std::exchange(padded_for_, shape) != shape)
+    if (std::exchange(padded_for_, shape) != shape) {
       std::fill_n(pixels_.begin(), layers_ * layer_pitch_, V{});
+    }
     transfer<false>(slab, rows, columns);
   }
 

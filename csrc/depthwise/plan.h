@@ -96,9 +96,12 @@ struct Plan {
   int slots = 0;                         // shares into which the batch's rows are cut
   int64_t blocks = 0;
   int partials = 0;
+  bool is_small = false;      // so that set-up is most of its time
+  bool is_clustered = false;  // the slots are one cluster, which adds up its own partial sums
   int64_t workspace_bytes = 0;
 
   int cpu_rows = 0, cpu_depth = 0;  // output rows and channels in a panel
+  bool cpu_in_place = false;        // with no panels
   Placement source{}, target{};
   MosaicTiling mosaic{};
   PlanesTiling planes{};
@@ -125,8 +128,13 @@ std::string to_json(const Plan& plan);
 Problem arranged(Problem problem, Arrangement arrangement);
 
 // For the planners. A plan without stages says that a family has no kernel for the problem.
+Plan plan_square(const Problem& problem, const DeviceLimits& limits, int64_t choice);
 Plan plan_unit_stride(const Problem& problem, const DeviceLimits& limits);
 Plan plan_points(const Problem& problem, const DeviceLimits& limits);
+bool suits_mosaic(const Problem& problem);
+
+constexpr int64_t kWorkspaceBudget = 15'000'000;
+int64_t partial_bytes(const Problem& problem);
 int64_t most_slots(const Problem& problem, int partials_per_slot);
 
 // Defined by each library for its own device.

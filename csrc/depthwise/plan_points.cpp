@@ -5,9 +5,57 @@
 #include "depthwise/plan.h"
 
 namespace torch_ext::depthwise {
+namespace {
+
+// Up to these numbers of results, and of their taps, staging costs more to set up than it saves.
+constexpr double kSmallForward = 320e3, kSmallBackward = 220e3, kSmallProducts = 5e6;
+
+constexpr int kBusyThreads = 512;  // on a multiprocessor: more only add to the sums
+
+// On a multiprocessor, as far as its registers go.
+int resident_point_threads(int filter) { return filter == 3 ? 1024 : filter == 5 ? 512 : 256; }
+
+void group_channels(Plan& plan, const Problem& p, unsigned lanes) {
+  plan.channels = p.input.c == 1 ? std::min(lanes, std::bit_ceil(unsigned(p.channels))) : 1;
+  plan.channel_groups = ceil_div(p.channels, plan.channels);
+}
+
+// The wider the filter, the more points a thread needs to repay loading it and adding it up.
+void tile_for_occupancy(Plan& plan, const Problem& p, int points, const DeviceLimits& limits) {
+  const int filter = p.h.filter;
+  group_channels(plan, p, filter == 3 || !plan.is_small ? 16 : 8);
+  const int64_t wanted = int64_t(ceil_div(points, filter / 2)) * plan.channels;
+  plan.threads = std::min<int64_t>({round_up(wanted, 32), most_point_threads(filter), 256});
+  const auto resident = [&] {
+    return resident_point_threads(filter) / plan.threads * limits.multiprocessors;
+  };
+  if (plan.channel_groups > resident() && plan.threads > 128) plan.threads = 128;
+  plan.slots = std::min<int64_t>({ceil_div(wanted, plan.threads),
+                                  std::max(resident() / plan.channel_groups, 1), most_slots(p, 1)});
+}
+
+// Narrow groups and large blocks leave each group so few blocks that one cluster holds them. That
+// saves the launch that adds up partial sums. A thread gets about two points.
+void tile_for_clusters(Plan& plan, const Problem& p, int points, const DeviceLimits& limits) {
+  const int busy = kBusyThreads * limits.multiprocessors;
+  const bool leaves_gpu_idle =
+      p.channels < 4.5 * limits.multiprocessors && points <= 256 && p.h.filter <= 5;
+  group_channels(plan, p, leaves_gpu_idle ? 4 : 8);
+  const int wanted = ceil_div(points * plan.channels, 2);
+  plan.threads =
+      std::clamp<int>(std::bit_ceil(unsigned(wanted)), 32, most_point_threads(p.h.filter));
+  while (plan.threads > 128 && plan.channel_groups * plan.threads > busy) plan.threads /= 2;
+  plan.slots = 1;
+  while (plan.slots * plan.threads < wanted &&
+         2 * plan.slots * plan.channel_groups * plan.threads <= busy &&
+         (plan.slots < kLargestCluster || 4 * plan.slots * plan.threads < wanted)) {
+    plan.slots *= 2;
+  }
+}
+
+}  // namespace
 
 Plan plan_points(const Problem& p, const DeviceLimits& limits) {
-  constexpr int kThreadsAMultiprocessor = 1024;
   const int filter = p.h.filter;
   const auto fits = [&](const Axis& axis) {
     return axis.filter == filter && axis.stride <= 2 && axis.dilation == 1;
@@ -27,16 +75,13 @@ Plan plan_points(const Problem& p, const DeviceLimits& limits) {
   plan.inputs = {int(inputs), Divisor(p.h.input), Divisor(p.w.input)};
   plan.outputs = {int(outputs), Divisor(p.h.output), Divisor(p.w.output)};
   const int points = p.backward ? inputs : outputs;
-  plan.channels = p.input.c == 1 ? std::min(32u, std::bit_ceil(unsigned(p.channels))) : 1;
-  plan.channel_groups = ceil_div(p.channels, plan.channels);
-
-  // The wider the filter, the more points a thread needs to repay loading it and adding it up.
-  const int64_t lanes = int64_t(ceil_div(points, filter / 2)) * plan.channels;
-  plan.threads = std::min<int64_t>(round_up(lanes, 32), kMostPointThreads / (filter > 5 ? 2 : 1));
-  const int filling = kThreadsAMultiprocessor * limits.multiprocessors / plan.threads;
-  plan.slots = plan.partials =
-      std::min<int64_t>({ceil_div(lanes, plan.threads), std::max(filling / plan.channel_groups, 1),
-                         most_slots(p, 1)});
+  const double elements = double(points) * p.channels;
+  plan.is_small = elements <= (p.backward ? kSmallBackward : kSmallForward) &&
+                  elements * p.taps() <= kSmallProducts;
+  const bool clusters = plan.is_small && p.needs_parameter_gradients();
+  (clusters ? tile_for_clusters : tile_for_occupancy)(plan, p, points, limits);
+  plan.is_clustered = plan.slots <= (clusters ? limits.largest_cluster() : 1);
+  plan.partials = plan.is_clustered ? 0 : plan.slots;
   plan.blocks = int64_t(plan.channel_groups) * plan.slots;
   plan.shared_bytes = filter_bytes(plan.channels, filter) * (1 + p.backward * plan.threads / 32);
   return plan.shared_bytes <= limits.shared_per_block ? plan : Plan{};

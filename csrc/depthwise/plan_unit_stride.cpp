@@ -78,8 +78,9 @@ Plan plan_lattice(const Problem& given, const DeviceLimits& limits) {
   }
   const Problem p = arranged(given, plan.arrangement);
   const int bytes = size_of(p.dtype);
-  if (!all_images(p, [&](const View& view) { return view.h < INT_MAX / bytes / p.h.dilation; }))
+  if (!all_images(p, [&](const View& view) { return view.h < INT_MAX / bytes / p.h.dilation; })) {
     return {};
+  }
 
   LatticeTiling& tiling = plan.lattice;
   const auto is_paired = [&](const View& view) {

@@ -87,8 +87,9 @@ class Runs {
     for (; byte + 16 <= run.end; byte += 16 << tiling_.crew_bits) {
       copy_async<16>(run.shared + byte, run.global + byte, true);
     }
-    if (byte < run.end)
+    if (byte < run.end) {
       copy_async_prefix(run.shared + byte, run.global + byte, run.end - byte, view_.end);
+    }
   }
 
   DEVICE void store(const PlanesTile& tile) const {
@@ -194,6 +195,7 @@ class PlanesStream {
       commit_copies();
     };
     PlanesTile next(plan_.planes, block.tiles.begin);
+    await_previous_kernel();
     load(next);
     prepare();
 #pragma unroll 1

@@ -131,7 +131,7 @@ __global__ void __maxnreg__(planes_fma_registers(K, true))
 }  // namespace
 
 void run_planes_fma(const Problem& p, const Plan& plan, const Device& device) {
-  const Grid grid{plan.blocks, plan.threads, plan.shared_bytes};
+  const Grid grid{plan.blocks, plan.threads, plan.shared_bytes, true};
   dispatch_fma(p, [&]<typename T, typename Filter, typename Stride>(T, Filter, Stride) {
     constexpr int K = Filter::value, S = Stride::value;
     if constexpr (!planes_use_mma(sizeof(T), S)) {

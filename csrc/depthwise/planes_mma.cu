@@ -152,13 +152,14 @@ __global__ void __maxnreg__(planes_mma_registers(K, kBackward))
 }  // namespace
 
 void run_planes_mma(const Problem& p, const Plan& plan, const Device& device) {
-  const Grid grid{plan.blocks, plan.threads, plan.shared_bytes};
+  const Grid grid{plan.blocks, plan.threads, plan.shared_bytes, true};
   dispatch_dtype<2, 2>(p.dtype, [&]<typename T>(T) {
     dispatch_value<3, 5, 7>(p.h.filter, [&]<typename K>(K) {
       dispatch_value<false, true>(plan.planes.paired, [&]<typename Paired>(Paired) {
         constexpr bool kPaired = Paired::value;
-        if (p.backward)
+        if (p.backward) {
           return launch<planes_mma<T, K::value, true, kPaired>>(device, grid, p, plan);
+        }
         launch<planes_mma<T, K::value, false, kPaired>>(device, grid, p, plan);
       });
     });

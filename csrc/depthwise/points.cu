@@ -3,6 +3,7 @@
 //
 // A thread keeps one channel's filter in registers and visits one point at a time, with all its
 // taps' loads in flight together. Threads lie across the channels if those are adjacent in memory.
+// Consecutive blocks share a group of channels, and in a small backward they are one cluster.
 #include "common/launch.cuh"
 #include "common/ptx.cuh"
 #include "depthwise/direct.cuh"
@@ -39,87 +40,131 @@ struct Taps {
   }
 };
 
+// All that one point reads. Making it only starts the loads.
 template <typename T, int K, bool kBackward>
-__global__ void __launch_bounds__(kMostPointThreads)
-    points(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
-  constexpr int kTaps = K * K;
-  const int lane = threadIdx.x & (plan.channels - 1), members = blockDim.x / plan.channels;
-  const int slot = blockIdx.x / plan.channel_groups;
-  const int first_channel = (blockIdx.x - slot * plan.channel_groups) * plan.channels;
-  const int channel = first_channel + lane;
-  const auto for_each_point = [&](const PointGrid& grid, auto body) {
-    const int count = channel < p.channels ? grid.count : 0;
-#pragma unroll 1
-    for (int i = slot * members + threadIdx.x / plan.channels; i < count;
-         i += plan.slots * members) {
-      body(Point(grid, i));
-    }
-  };
-  await_previous_kernel();
-  if (kBackward) admit_next_kernel();
+struct Window {
+  Point at;
+  Taps<K, kBackward> rows, columns;
+  T sources[K * K], input{};
 
-  const bool normalizes = !kBackward && K <= kWidestNormed && p.before && channel < p.channels;
-  const Affine<float> norm = normalizes ? read_norm<T>(p.before, channel) : Affine<float>{};
-  const float* const staged =
-      stage_filters<T, K>(p, first_channel, plan.channels, shared_memory()) + lane * (kTaps + 1);
-  float filter[kTaps + 1], gradients[kTaps + 1] = {};
-  UNROLL for (int tap = 0; tap <= kTaps; ++tap) filter[tap] = staged[tap];
-
-  const View& source = kBackward ? p.grad_output : p.input;
-  const View& target = kBackward ? p.grad_input : p.output;
-  for_each_point(kBackward ? plan.inputs : plan.outputs, [&](const Point& at) {
-    const Taps<K, kBackward> rows(p.h, at.row, source.h), columns(p.w, at.column, source.w);
+  DEVICE Window(const Problem& p, const View& source, const Point& point, int channel)
+      : at(point), rows(p.h, at.row, source.h), columns(p.w, at.column, source.w) {
     const T* const plane = source.at<T>(at.image, channel);
-    float x = 0, sum[] = {kBackward ? 0 : filter[kTaps]};
-    if (kBackward && p.grad_weight) x = widen(*p.input.at<T>(at.image, channel, at.row, at.column));
-    float found[kTaps];
-    UNROLL for (int tap = 0; tap < kTaps; ++tap) {
-      found[tap] =
-          widen(*stepped(plane, sizeof(T), rows.offsets[tap / K] + columns.offsets[tap % K]));
+    UNROLL for (int tap = 0; tap < K * K; ++tap) {
+      sources[tap] = *stepped(plane, sizeof(T), rows.offsets[tap / K] + columns.offsets[tap % K]);
     }
-    if (normalizes) {
-      UNROLL for (float& value : found) value = fmaf(value - norm.mean, norm.scale, norm.bias);
-      activate<float, kIsCoarse<T>>(p.input_activation, found);
-    }
-    UNROLL for (int tap = 0; tap < kTaps; ++tap) {
-      const float value = rows.exists[tap / K] & columns.exists[tap % K] ? found[tap] : 0;
-      sum[0] = fmaf(filter[tap], value, sum[0]);
-      if (kBackward) gradients[tap] = fmaf(x, value, gradients[tap]);
-    }
-    if (!kBackward && p.activation) activate<float>(p.activation, sum);
-    if (target) *target.at<T>(at.image, channel, at.row, at.column) = narrow<T>(sum[0]);
-  });
-  if (!kBackward || !p.needs_parameter_gradients()) return;
-  if (p.grad_bias) {
-    for_each_point(plan.outputs, [&](const Point& at) {
-      gradients[kTaps] += widen(*source.at<T>(at.image, channel, at.row, at.column));
-    });
+    if (kBackward && p.grad_weight) input = *p.input.at<T>(at.image, channel, at.row, at.column);
   }
 
-  // Add across the block: within each warp, then through shared memory.
-  const int entries = plan.channels * (kTaps + 1);
+  DEVICE bool has(int tap) const { return rows.exists[tap / K] & columns.exists[tap % K]; }
+};
+
+// Adds up the threads' parameter gradients: within each warp, across the block, and then across
+// the cluster if there is one.
+template <typename T, int K>
+DEVICE void write_gradients(const Problem& p, const Plan& plan, int slot, int first_channel,
+                            float (&gradients)[K * K + 1]) {
+  constexpr int kEntries = K * K + 1;
+  const int pitch = plan.channels * kEntries;
+  const int count = min(plan.channels, p.channels - first_channel) * kEntries;
   float* const parked = reinterpret_cast<float*>(shared_memory() + filter_bytes(plan.channels, K));
 #pragma unroll 1
   for (int distance = plan.channels; distance < kWarp; distance *= 2) {
     UNROLL for (float& sum : gradients) sum += __shfl_xor_sync(kAllLanes, sum, distance);
   }
-  if (threadIdx.x % kWarp < plan.channels) {
-    float* const own = parked + threadIdx.x / kWarp * entries + lane * (kTaps + 1);
-    UNROLL for (int tap = 0; tap <= kTaps; ++tap) own[tap] = gradients[tap];
+  if (const int lane = threadIdx.x % kWarp; lane < plan.channels) {
+    float* const own = parked + threadIdx.x / kWarp * pitch + lane * kEntries;
+    UNROLL for (int i = 0; i < kEntries; ++i) own[i] = gradients[i];
   }
   __syncthreads();
-  const int wanted = min(plan.channels, p.channels - first_channel) * (kTaps + 1);
-  for (int i = threadIdx.x; i < wanted; i += blockDim.x) {
+  float* const totals = plan.is_clustered ? parked : p.partial_sums<float>(slot, first_channel);
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
     float sum = 0;
-    for (int warp = 0; warp < blockDim.x / kWarp; ++warp) sum += parked[warp * entries + i];
-    p.partial_sums<float>(slot, first_channel)[i] = sum;
+#pragma unroll 4
+    for (int warp = 0; warp < blockDim.x / kWarp; ++warp) sum += parked[warp * pitch + i];
+    totals[i] = sum;
+  }
+  if (!plan.is_clustered) return;
+
+  sync_cluster(plan.slots);
+  for (int i = slot * blockDim.x + threadIdx.x; i < count; i += plan.slots * blockDim.x) {
+    store_parameter_gradient<T>(p, first_channel + i / kEntries, i % kEntries, K,
+                                cluster_sum(parked[i], plan.slots));
+  }
+  release_cluster(plan.slots), await_cluster(plan.slots);
+}
+
+template <typename T, int K, bool kBackward>
+__global__ void __launch_bounds__(most_point_threads(K))
+    points(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+  constexpr int kTaps = K * K;
+  const View& source = kBackward ? p.grad_output : p.input;
+  const View& target = kBackward ? p.grad_input : p.output;
+  const PointGrid& grid = kBackward ? plan.inputs : plan.outputs;
+  const int shift = __ffs(plan.channels) - 1, lane = threadIdx.x & (plan.channels - 1);
+  const int group = blockIdx.x / plan.slots, slot = blockIdx.x - group * plan.slots;
+  const int first_channel = group * plan.channels;
+  const int first = (slot * blockDim.x + threadIdx.x) >> shift,
+            step = plan.slots * blockDim.x >> shift;
+
+  // Spare threads read what the last one does, so that their first loads need no branch.
+  const bool works = first_channel + lane < p.channels;
+  const int channel = min(first_channel + lane, p.channels - 1);
+  const Point first_point(grid, min(first, grid.count - 1));
+  await_previous_kernel();
+  admit_next_kernel();
+
+  // The first window, the norms and the filters all make one trip to memory.
+  Window<T, K, kBackward> window(p, source, first_point, channel);
+  const bool normalizes = !kBackward && K <= kWidestNormed && p.before;
+  RawNorm<T> raw_before, raw_after;
+  if (normalizes) raw_before.load(p.before, channel);
+  if (!kBackward && p.after) raw_after.load(p.after, channel);
+  const float* const staged =
+      copy_filters<T, K, K / 2>(p, first_channel, plan.channels, shared_memory());
+  float filter[kTaps + 1], gradients[kTaps + 1] = {};
+  UNROLL for (int i = 0; i <= kTaps; ++i) filter[i] = staged[lane * (kTaps + 1) + i];
+  Affine<float> before{}, after{};
+  if (normalizes) before = raw_before.affine(p.before);
+  if (!kBackward && p.after) after = raw_after.affine(p.after);
+
+#pragma unroll 1
+  for (int index = first; works && index < grid.count;) {
+    float found[kTaps], sum[] = {kBackward ? 0 : filter[kTaps]};
+    UNROLL for (int tap = 0; tap < kTaps; ++tap) found[tap] = widen(window.sources[tap]);
+    if (normalizes) {
+      UNROLL for (float& value : found) value = before(value);
+      activate<float, kIsCoarse<T>>(p.input_activation, found);
+    }
+    UNROLL for (int tap = 0; tap < kTaps; ++tap) {
+      const float value = window.has(tap) ? found[tap] : 0;
+      sum[0] = fmaf(filter[tap], value, sum[0]);
+      if (kBackward) gradients[tap] = fmaf(widen(window.input), value, gradients[tap]);
+    }
+    if (!kBackward && p.after) sum[0] = after(sum[0]);
+    if (!kBackward && p.activation) activate<float>(p.activation, sum);
+    const Point at = window.at;
+    if (target) *target.at<T>(at.image, channel, at.row, at.column) = narrow<T>(sum[0]);
+    if ((index += step) < grid.count) window = {p, source, Point(grid, index), channel};
+  }
+
+  if constexpr (kBackward) {
+#pragma unroll 1
+    for (int index = first; p.grad_bias && index < plan.outputs.count; index += step) {
+      const Point at(plan.outputs, index);
+      gradients[kTaps] += widen(*source.at<T>(at.image, channel, at.row, at.column));
+    }
+    if (p.needs_parameter_gradients()) {
+      write_gradients<T, K>(p, plan, slot, first_channel, gradients);
+    }
   }
 }
 
 }  // namespace
 
 void run_points(const Problem& p, const Plan& plan, const Device& device) {
-  const Grid grid{plan.blocks, plan.threads, plan.shared_bytes, true};
+  const Grid grid{plan.blocks, plan.threads, plan.shared_bytes, true,
+                  plan.is_clustered ? plan.slots : 1};
   dispatch_dtype<2, 4>(p.dtype, [&]<typename T>(T) {
     dispatch_value<3, 5, 7, 9>(p.h.filter, [&]<typename K>(K) {
       if (p.backward) return launch<points<T, K::value, true>>(device, grid, p, plan);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/activation_kind.h"
+#include "common/tally.h"
 #include "common/view.h"
 
 namespace torch_ext::depthwise {
@@ -33,21 +34,6 @@ struct Norm {
   HOST_DEVICE explicit operator bool() const { return bool(mean); }
 };
 
-// Sums over a part of a channel, for a norm. Forward: of y - pivot and of its square. Backward: of
-// the gradient g of the norm's output and of g * (x - mean), with no count and no pivot.
-template <typename Value>
-struct alignas(sizeof(Value) < 16 ? 16 : sizeof(Value)) Tally {
-  Value count, pivot, first, second;
-
-  HOST_DEVICE void operator+=(const Tally& other) {
-    pivot = count == 0 ? other.pivot : pivot;
-    const Value distance = other.count == 0 ? Value{} : other.pivot - pivot;
-    second += other.second + distance * (2 * other.first + other.count * distance);
-    first += other.first + other.count * distance;
-    count += other.count;
-  }
-};
-
 struct Problem {
   bool backward = false;
   DType dtype{};
@@ -69,7 +55,8 @@ struct Problem {
   Activation input_activation;
 
   // What a batch norm imports in place of its first pass: forward of the output, and backward of
-  // `grad_input`. It is added up from tallies of [partial][channel].
+  // `grad_input`. It is added up from tallies of [partial][channel]. Backward, those are plain
+  // sums of the gradient g of the norm's output and of g * (x - mean).
   double* moments = nullptr;
   Tally<double>* tallies = nullptr;
 

@@ -1,58 +1,51 @@
 #include "common/launch.cuh"
 #include "common/ptx.cuh"
+#include "depthwise/direct.cuh"
 #include "depthwise/kernels.h"
-
-#include "depthwise/norm.h"
 
 namespace torch_ext::depthwise {
 namespace {
 
-constexpr int kFinishWarps = 16;
+constexpr int kMostFinishWarps = 16, kSumsAWarp = 8;
 
-// A lane owns one parameter gradient. Each warp adds every 16th partial sum, and the first warp
-// adds what the warps found.
+// A lane owns one parameter gradient. The warps take turns over the partial sums, and the first
+// adds what they found.
 template <typename T>
 __global__ void finish_parameter_gradients(const __grid_constant__ Problem p, int partials) {
   auto* found = reinterpret_cast<Acc<T>(*)[kWarp]>(shared_memory());
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  const int64_t index = int64_t(blockIdx.x) * kWarp + lane;
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
+  const unsigned index = blockIdx.x * kWarp + lane;
   const int channel = index / (p.taps() + 1), tap = index % (p.taps() + 1);
   const bool exists = channel < p.out_channels();
   await_previous_kernel();
 
   Acc<T> sum = 0;
-  if (exists) {
-#pragma unroll 8
-    for (int i = warp; i < partials; i += kFinishWarps) {
-      sum += p.partial_sums<Acc<T>>(i, channel)[tap];
-    }
-  }
+  in_batches<kSumsAWarp>(
+      warp, exists ? partials : 0, warps,
+      [&](int i) { return p.partial_sums<Acc<T>>(i, channel)[tap]; },
+      [&](Acc<T> one) { sum += one; });
   found[warp][lane] = sum;
   __syncthreads();
   if (warp > 0 || !exists) return;
 
-  for (int other = 1; other < kFinishWarps; ++other) sum += found[other][lane];
-  const View& result = tap < p.taps() ? p.grad_weight : p.grad_bias;
-  const int entry = tap % p.taps();
-  if (result) {
-    store_parameter<T>(result, result.offset(channel, 0, entry / p.w.filter, entry % p.w.filter),
-                       sum);
-  }
+  for (int other = 1; other < warps; ++other) sum += found[other][lane];
+  store_parameter_gradient<T>(p, channel, tap, p.w.filter, sum);
 }
 
-constexpr int kMomentWarps = 8;
+constexpr int kMomentWarps = 4;
 
 // A warp adds up one channel's tallies.
-__global__ void finish_moments(const __grid_constant__ Problem p, int partials) {
+__global__ void __launch_bounds__(kMomentWarps* kWarp, 1)
+    finish_moments(const __grid_constant__ Problem p, int partials) {
   const int channel = blockIdx.x * kMomentWarps + threadIdx.x / kWarp;
   await_previous_kernel();
   admit_next_kernel();
   if (channel >= p.channels) return;
   Tally<double> total{};
-#pragma unroll 4
-  for (int i = threadIdx.x % kWarp; i < partials; i += kWarp) {
-    total += p.tallies[int64_t(i) * p.channels + channel];
-  }
+  in_batches<8>(
+      threadIdx.x % kWarp, partials, kWarp,
+      [&](int i) { return p.tallies[int64_t(i) * p.channels + channel]; },
+      [&](const Tally<double>& one) { total += one; });
   UNROLL for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     const auto far = [&](double value) { return __shfl_down_sync(kAllLanes, value, distance); };
     total += {far(total.count), far(total.pivot), far(total.first), far(total.second)};
@@ -81,11 +74,13 @@ void run(const Problem& given, const Plan& plan, const Device& device) {
     const Grid grid{ceil_div(p.channels, kMomentWarps), kMomentWarps * kWarp, 0, true};
     launch<finish_moments>(device, grid, p, plan.partials);
   }
-  if (!p.needs_parameter_gradients()) return;
+  if (!p.needs_parameter_gradients() || plan.is_clustered) return;
   dispatch_dtype(p.dtype, [&]<typename T>(T) {
+    const int threads =
+        std::clamp(ceil_div(plan.partials, kSumsAWarp), 1, kMostFinishWarps) * kWarp;
     const Grid grid{.blocks = ceil_div(int64_t(p.out_channels()) * (p.taps() + 1), kWarp),
-                    .threads = kFinishWarps * kWarp,
-                    .shared_bytes = kFinishWarps * kWarp * sizeof(Acc<T>),
+                    .threads = threads,
+                    .shared_bytes = threads * int(sizeof(Acc<T>)),
                     .overlaps_previous = true};
     launch<finish_parameter_gradients<T>>(device, grid, p, plan.partials);
   });

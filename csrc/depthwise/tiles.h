@@ -88,7 +88,9 @@ HOST_DEVICE constexpr int line_warp_bytes(int element_bytes, bool backward) {
   return 4 * kMostLineTaps + (1 + kLineStages * (1 + backward)) * line_buffer_bytes(element_bytes);
 }
 
-constexpr int kLatticeThreads = 128, kMostPointThreads = 256;
+constexpr int kLatticeThreads = 128;
+
+HOST_DEVICE constexpr int most_point_threads(int filter) { return filter > 5 ? 128 : 512; }
 
 HOST_DEVICE constexpr int lattice_rows(int channels_a_thread) { return 16 / channels_a_thread; }
 

@@ -20,8 +20,9 @@ class Worker {
   using V = Vec<T>;
 
   explicit Worker(const Problem& p) : p_(p), columns_{-p.pad_w, p.width + p.pad_w} {
-    for (int tap = 0; tap < kTaps; ++tap)
+    for (int tap = 0; tap < kTaps; ++tap) {
       taps_[tap] = {tap / kFilter * columns_.size() + tap % kFilter, tap};
+    }
   }
 
   void run_task(int64_t image, int first_pair, Interval rows) {
@@ -52,11 +53,12 @@ class Worker {
       }
     }
 
-    if (p_.grad_output)
+    if (p_.grad_output) {
       gradients_.cover(layers, rows, {0, width}), gradients_.read(pair_slab(p_.grad_output));
+    }
     for (int layer = 0; layer < layers; ++layer) {
-      V *const values = sums_[0].at(layer, rows.begin, 0), *const gates =
-                                                               sums_[1].at(layer, rows.begin, 0);
+      V* const values = sums_[0].at(layer, rows.begin, 0);
+      V* const gates = sums_[1].at(layer, rows.begin, 0);
       for (int64_t i = 0; i < rows.size() * width; ++i) {
         V value[] = {values[i]}, gate[] = {gates[i]};
         p_.grad_output ? differentiate_gate<Acc<T>>(p_.gate, value, gate,
@@ -79,9 +81,10 @@ class Worker {
     for (int tap = 0; tap <= kTaps; ++tap) {
       const View& view = tap < kTaps ? p_.weight : p_.bias;
       const int64_t offset = view.offset(channel, 0, tap / kFilter, tap % kFilter);
-      if (view)
+      if (view) {
         filter[tap] =
             rounded<T>(load_parameters<T>(view, offset, lanes, view.n * (1 + p_.interleaved)));
+      }
     }
     return filter;
   }

@@ -21,8 +21,9 @@ KERNEL_CODE void differentiate_gate(const Activation& gate, V (&values)[kCount],
   UNROLL for (int i = 0; i < kCount; ++i) of_gates[i] = gradients[i] * values[i];
   activate_backward<Scalar>(gate, gates, of_gates);
   activate<Scalar>(gate, gates);
-  UNROLL for (int i = 0; i < kCount; ++i) values[i] = gradients[i] * gates[i],
-                                          gates[i] = of_gates[i];
+  UNROLL for (int i = 0; i < kCount; ++i) {
+    values[i] = gradients[i] * gates[i], gates[i] = of_gates[i];
+  }
 }
 
 }  // namespace torch_ext::glu

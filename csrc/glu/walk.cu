@@ -36,7 +36,40 @@ DEVICE void reorder(const Problem& p, Real (&first)[kColumns * V], Real (&second
   }
 }
 
-template <typename T, int V, bool kBackward>
+// The pixels of one row that a strip reads. Bit i of `inside` is set if pixel i is not padding.
+template <typename T, int V, bool kAligned>
+struct Span {
+  Pack<T, V> pixels[kSpan];
+
+  DEVICE void load(const T* first, int64_t step, unsigned inside) {
+    UNROLL for (int i = 0; i < kSpan; ++i, first += step) {
+      pixels[i] = inside & 1 << i ? Pack<T, V>::load(first) : Pack<T, V>{};
+    }
+  }
+
+  DEVICE void to(Acc<T>* values) const {
+    UNROLL for (int i = 0; i < kSpan; ++i) pixels[i].to(values + i * V);
+  }
+};
+
+// With kAligned, the strip's own columns are adjacent in memory and move as one pack.
+template <typename T>
+struct Span<T, 1, true> {
+  T left, right;
+  Pack<T, kColumns> own;
+
+  DEVICE void load(const T* first, int64_t, unsigned inside) {
+    left = inside & 1 ? first[0] : T{};
+    own = inside & 2 ? Pack<T, kColumns>::load(first + 1) : Pack<T, kColumns>{};
+    right = inside >> (kSpan - 1) ? first[kSpan - 1] : T{};
+  }
+
+  DEVICE void to(Acc<T>* values) const {
+    values[0] = widen(left), own.to(values + 1), values[kSpan - 1] = widen(right);
+  }
+};
+
+template <typename T, int V, bool kAligned, bool kBackward>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
     walk(const __grid_constant__ Problem p, const Split split) {
   using Real = Acc<T>;
@@ -48,23 +81,20 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
   if (!split.along_channels) pair = split.groups.take_digit(image) * V;
   const int channels[] = {p.channel_of(pair, 0), p.interleaved ? 2 * pair + V : pair + p.pairs};
 
-  Pack<T, V> fetched[2][kSpan];
+  Span<T, V, kAligned> fetched[2];
   const T* source = p.input.at<T>(image, channels[0], top - p.pad_h, left - p.pad_w);
   const int64_t to_second = (channels[1] - channels[0]) * p.input.c;
   unsigned columns_inside = 0;
-  UNROLL for (int i = 0; i < kSpan; ++i) columns_inside |= (unsigned(left - p.pad_w + i) < p.width)
-                                                           << i;
+  UNROLL for (int i = 0; i < kSpan; ++i) {
+    columns_inside |= (unsigned(left - p.pad_w + i) < p.width) << i;
+  }
   const auto fetch = [&](unsigned row) {
     const unsigned inside = row < p.height ? columns_inside : 0;
-    const T* pixel = source;
-    UNROLL for (int i = 0; i < kSpan; ++i, pixel += p.input.w) {
-      UNROLL for (int side = 0; side < 2; ++side) {
-        fetched[side][i] =
-            inside & 1 << i ? Pack<T, V>::load(pixel + side * to_second) : Pack<T, V>{};
-      }
-    }
+    fetched[0].load(source, p.input.w, inside),
+        fetched[1].load(source + to_second, p.input.w, inside);
     source += p.input.h;
   };
+  await_previous_kernel();
   fetch(top - p.pad_h);
 
   // An fp32 parameter of a 16-bit layer is rounded first, as autocast would have done.
@@ -76,7 +106,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
       UNROLL for (int tap = 0; tap < kTaps; ++tap) {
         raw[i][tap].load(p.weight, p.weight.offset(channel, 0, tap / kFilter, tap % kFilter));
       }
-      if (p.bias) raw[i][kTaps].load(p.bias, channel * p.bias.n);
+      raw[i][kTaps].load(p.bias, channel * p.bias.n);
     }
     UNROLL for (int i = 0; i < 2 * V * (kTaps + 1); ++i) {
       const int own = i / (kTaps + 1), tap = i % (kTaps + 1);
@@ -92,7 +122,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
 #pragma unroll 1
   for (int row = top - (kFilter - 1); row < bottom; ++row) {
     Real x[2 * kSpan * V];
-    UNROLL for (int i = 0; i < 2 * kSpan; ++i) fetched[i / kSpan][i % kSpan].to(x + i * V);
+    fetched[0].to(x), fetched[1].to(x + kSpan * V);
     if (row + 1 < bottom) fetch(row + kFilter - p.pad_h);
     activate<Real, kIsCoarse<T>>(p.input_activation, x);
     UNROLL for (int age = kFilter - 1; age >= 0; --age) {
@@ -100,8 +130,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
         UNROLL for (int i = 0; i < kColumns * V; ++i) {
           const Real* const filter = filters[side][i % V];
           Real sum = age > 0 ? sums[age - 1][side][i] : filter[kTaps];
-          UNROLL for (int s = 0; s < kFilter; ++s) sum =
-              fma(filter[age * kFilter + s], x[(side * kSpan + s) * V + i], sum);
+          UNROLL for (int s = 0; s < kFilter; ++s) {
+            sum = fma(filter[age * kFilter + s], x[(side * kSpan + s) * V + i], sum);
+          }
           sums[age][side][i] = sum;
         }
       }
@@ -111,8 +142,12 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
     auto& [values, gates] = sums[kFilter - 1];
     const auto store = [&](int channel, const Real(&results)[kColumns* V]) {
       T* pixel = p.target.at<T>(image, channel, row, left);
-      UNROLL for (int i = 0; i < kColumns; ++i, pixel += p.target.w) {
-        if (i < columns) Pack<T, V>::from(results + i * V).store(pixel);
+      if constexpr (kAligned) {
+        Pack<T, kColumns>::from(results).store(pixel);
+      } else {
+        UNROLL for (int i = 0; i < kColumns; ++i, pixel += p.target.w) {
+          if (i < columns) Pack<T, V>::from(results + i * V).store(pixel);
+        }
       }
     };
     reorder<V>(p, values, gates);
@@ -157,15 +192,25 @@ void run(const Problem& p, const Device& device) {
     return view.c == 1 && is_aligned(view.data, 2 * size_of(p.dtype)) &&
            (view.n | view.h | view.w | p.pairs) % 2 == 0;
   };
+  const auto has_aligned_strips = [&](const View& view) {
+    return view.w == 1 && is_aligned(view.data, kColumns * size_of(p.dtype)) &&
+           (view.n | view.c | view.h | p.width) % kColumns == 0;
+  };
   const int width = size_of(p.dtype) == 2 && is_paired(p.input) && is_paired(p.target) ? 2 : 1;
   const Split split = split_work(p, width, device.limits);
-  const Grid grid{ceil_div(split.items, kThreads), kThreads};
+  const Grid grid{ceil_div(split.items, kThreads), kThreads, 0, true};
   dispatch_dtype(p.dtype, [&]<typename T>(T) {
-    dispatch_value<1, 2>(width, [&]<typename Width>(Width) {
-      constexpr int V = sizeof(T) == 2 ? Width::value : 1;
-      p.grad_output ? launch<walk<T, V, true>>(device, grid, p, split)
-                    : launch<walk<T, V, false>>(device, grid, p, split);
-    });
+    const auto launch_walk = [&]<int V, bool kAligned>() {
+      p.grad_output ? launch<walk<T, V, kAligned, true>>(device, grid, p, split)
+                    : launch<walk<T, V, kAligned, false>>(device, grid, p, split);
+    };
+    if constexpr (sizeof(T) == 2) {
+      if (width == 2) return launch_walk.template operator()<2, false>();
+      if (p.pad_w == 1 && has_aligned_strips(p.input) && has_aligned_strips(p.target)) {
+        return launch_walk.template operator()<1, true>();
+      }
+    }
+    launch_walk.template operator()<1, false>();
   });
 }
 
