@@ -178,8 +178,9 @@ void pool_long_rows(const Problem& p) {
   const int kernel = p.w.kernel, lead = p.backward ? kernel - 1 - p.w.pad : p.w.pad;
   const int sources = p.w.sources, targets = p.w.targets, outputs = p.backward ? sources : targets;
   std::vector<Real> weights(round_up(outputs, L), p.scale);
-  for (int i = 0; (p.w.weighs_sources || p.w.weighs_targets) && i < outputs; ++i)
+  for (int i = 0; (p.w.weighs_sources || p.w.weighs_targets) && i < outputs; ++i) {
     weights[i] /= p.w.count(i);
+  }
 
   std::vector<Real> zeros(p.image_size(p.w) + 2 * kernel + 4 * L);
   for_each_row(p, [&, buffer = std::move(zeros)](int64_t image, int channel, int y) mutable {

@@ -31,8 +31,9 @@ INLINE void sum_ranges(const Axis& axis, const Stretch<Real>& stretch, std::vect
       const auto [begin, end] = ranges[t];
       if (begin > middle) {
         V sum = suffix[0] = prefix = V{};
-        for (int s = middle = reached = end; s > begin; --s)
+        for (int s = middle = reached = end; s > begin; --s) {
           suffix[end - s + 1] = sum += get(s - 1);
+        }
       }
       while (reached < end) prefix += get(reached++);
       put(t, suffix[middle - begin] + prefix);

@@ -47,6 +47,7 @@ __global__ void gather_pixels(const __grid_constant__ Pass pass) {
   const T* pixel = p.source.at<T>(item.image, channel, 0, member);
   const int64_t step = members * p.source.w;
   await_previous_kernel();
+  admit_next_kernel();
 
   Real sums[V] = {};
 #pragma unroll 1
@@ -85,6 +86,7 @@ __global__ void spread(const __grid_constant__ Pass pass) {
   const int size = p.w.targets;
   const Real scale = p.scale;
   await_previous_kernel();
+  admit_next_kernel();
   int64_t pack = int64_t(blockIdx.x) * pass.rows * blockDim.x + threadIdx.x;
 #pragma unroll 4
   for (int turn = 0; turn < pass.rows && pack < pass.items; ++turn, pack += blockDim.x) {

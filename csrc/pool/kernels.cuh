@@ -42,8 +42,9 @@ DEVICE void store_any(const View& view, int64_t offset, const Real (&values)[kCo
   if (sizeof(Real) == 8 || view.dtype == DType::float32) {
     store_pack(static_cast<Real*>(view.data) + offset, values);
   } else if constexpr (sizeof(Real) == 4) {
-    if (view.dtype == DType::float16)
+    if (view.dtype == DType::float16) {
       return store_pack(static_cast<Half*>(view.data) + offset, values);
+    }
     store_pack(static_cast<BFloat16*>(view.data) + offset, values);
   }
 }

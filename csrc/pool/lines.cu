@@ -18,6 +18,7 @@ __global__ void reduce(const __grid_constant__ Pass pass) {
   const auto [x, y, channel] = item.digits;
   const Range rows = p.h.range(y), columns = p.w.range(x);
   await_previous_kernel();
+  admit_next_kernel();
 
   Real total = 0;
   for (int row = rows.begin; row < rows.end; ++row) {
@@ -99,8 +100,9 @@ __global__ void scan(const __grid_constant__ Pass pass) {
 
   const int start = threadIdx.x * length;
   if (p.w.weighs_sources) {
-    for (int i = start; i < start + length; ++i)
+    for (int i = start; i < start + length; ++i) {
       suffixes[i] *= p.w.source_weight<Real>(max(origin + i, 0));
+    }
   }
   Real sum = 0;
 #pragma unroll 4

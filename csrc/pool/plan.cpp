@@ -17,8 +17,8 @@ constexpr int kRowsSpread = 12;       // target rows a thread, where sources are
 constexpr int kBusyThreads = 256;     // on each multiprocessor: fewer cannot keep memory busy
 constexpr int kChunksALane = 24;
 constexpr int kFewChunks = 24;
-constexpr int kGatherBytes = 256;  // in the largest plane that one thread sums
-constexpr int kPixelsAThread = 16;
+constexpr int kMostGathered = 63;  // elements in a plane that one thread sums
+constexpr int kPixelsAThread = 8;
 constexpr int kLongestSegment = 31;  // of a scan
 
 // Makes the channels part of the batch, if one stride serves for both.
@@ -116,7 +116,8 @@ class Planner {
     if (pools_all && !p.backward && p.w.sources >= 8192 && is_idle(p, 1. / 32)) {
       return add_in_pieces(p, 2048);
     }
-    if (pools_all && !p.backward && add_gather(p)) return;
+    const bool gathers = p.w.sources <= kMostGathered && !(suits_reduce(p) && is_idle(p, 1. / 4));
+    if (pools_all && !p.backward && gathers && add_gather(p)) return;
     if (suits_reduce(p)) return add_reduce(p);
     if (p.w.longest() > 8) return add_scan(p) ? void() : add_columns(p);
     if (p.h.sources == 1 && join_images(p)) {
@@ -174,15 +175,17 @@ class Planner {
 
   void add_reduce(const Problem& p) {
     const int chunks = p.w.longest() * int64_t(size_of(p.source.dtype)) / 16;
-    const int lanes = chunks <= kFewChunks ? 2 : chunks <= 4 * kChunksALane ? 4 : 32;
+    const int lanes = chunks <= kFewChunks && !is_idle(p, 1. / 4) ? 2
+                      : chunks <= 4 * kChunksALane                ? 4
+                                                                  : 32;
     add_pass({.problem = p, .kernel = Kernel::reduce, .threads = kReduceThreads, .lanes = lanes},
              p.w.targets, p.h.targets, p.channels, lanes);
   }
 
   bool add_gather(Problem p) {
-    const int bytes = std::min(p.w.sources, kGatherBytes + 1) * size_of(p.source.dtype);
-    if (bytes > kGatherBytes || p.h.sources > 1 || !join_images(p) || p.source.w != 1 ||
-        p.source.n != p.w.sources || !is_aligned(p.source.data, 16)) {
+    const int bytes = p.w.sources * size_of(p.source.dtype);
+    if (kReduceThreads * bytes > limits_.shared_per_block || p.h.sources > 1 || !join_images(p) ||
+        p.source.w != 1 || p.source.n != p.w.sources || !is_aligned(p.source.data, 16)) {
       return false;
     }
     add_pass({.problem = p,
@@ -201,9 +204,10 @@ class Planner {
       return false;
     }
     const int groups = ceil_div(packs, 32), lanes = ceil_div(packs, groups);
-    const int members = std::min(ceil_div(p.w.sources, kPixelsAThread), 512 / lanes);
     const bool has_few_blocks = int64_t(p.batch) * groups < limits_.multiprocessors;
-    if (has_few_blocks && p.w.sources > 2 * kPixelsAThread * members) return false;
+    const int members =
+        std::min(ceil_div(p.w.sources, kPixelsAThread / (has_few_blocks ? 2 : 1)), 512 / lanes);
+    if (has_few_blocks && p.w.sources > 4 * kPixelsAThread * members) return false;
     const int threads = lanes * members;
     add_pass({.problem = p,
               .kernel = Kernel::gather_pixels,
@@ -238,13 +242,14 @@ class Planner {
       return false;
     }
     const int64_t packs = ceil_div(int64_t(p.batch) * p.w.targets, width);
+    const int rows = is_idle(p, width * kRowsApart) ? 1 : kRowsApart;
     plan.passes.push_back({.problem = p,
                            .kernel = Kernel::spread,
                            .threads = kReduceThreads,
-                           .blocks = ceil_div(packs, kReduceThreads * kRowsApart),
+                           .blocks = ceil_div(packs, kReduceThreads * rows),
                            .items = packs,
                            .digits = {Divisor(p.w.targets)},
-                           .rows = kRowsApart});
+                           .rows = rows});
     return true;
   }
 

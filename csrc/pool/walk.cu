@@ -12,8 +12,9 @@ DEVICE void for_each_row(const Columns& columns, Range rows, Use use) {
 #pragma unroll 1
   for (int first = rows.begin; first < rows.end; first += kAtOnce) {
     typename Columns::Row fetched[kAtOnce];
-    UNROLL for (int i = 0; i < kAtOnce; ++i) fetched[i] =
-        columns.fetch(first + i, first + i < rows.end);
+    UNROLL for (int i = 0; i < kAtOnce; ++i) {
+      fetched[i] = columns.fetch(first + i, first + i < rows.end);
+    }
     UNROLL for (int i = 0; i < kAtOnce; ++i) {
       if (i > 0 && first + i >= rows.end) break;
       typename Columns::Real sums[Columns::kCount];
@@ -96,7 +97,7 @@ __global__ void in_runs(const __grid_constant__ Pass pass) {
   Range whole{core.end, core.end};
   if constexpr (!std::is_void_v<Totals>) {
     const Divisor& length = pass.segment;
-    const Range segments{length.quotient(core.begin + length.value - 1), length.quotient(core.end)};
+    const Range segments{length.quotient_up(core.begin), length.quotient(core.end)};
     if (pass.totals && segments.size() > 0) {
       whole = {segments.begin * length.value, segments.end * length.value};
       for_each_row<4>(Totals(pass.problem, pass.totals, item), segments,
@@ -145,8 +146,9 @@ void launch_channels(const Pass& pass, const Device& device) {
   using Single = Channels<T, kWidth, kAdjacent, 1>;
   const int across = pass.problem.w.longest();
   if (pass.slides) {
-    if (across == 1 && pass.problem.h.ranges.longest == 1)
+    if (across == 1 && pass.problem.h.ranges.longest == 1) {
       return launch_pass<slide<Single, 1>>(pass, device);
+    }
     return dispatch_value<1, 2, kFewTaps>(across, [&](auto taps) {
       launch_pass<slide<Channels<T, kWidth, kAdjacent, taps>, kFewTaps>>(pass, device);
     });
@@ -175,8 +177,9 @@ void launch_packs(const Pass& pass, const Device& device) {
 
 void launch_walk(const Pass& pass, const Device& device) {
   dispatch_dtype(pass.problem.source.dtype, [&]<typename T>(T) {
-    if (pass.kernel == Kernel::planes)
+    if (pass.kernel == Kernel::planes) {
       return launch_channels<T, kPlanesTogether, false>(pass, device);
+    }
     if constexpr (sizeof(T) < 8) {
       if (pass.kernel == Kernel::packs) return launch_packs<T>(pass, device);
       if (pass.width > 2) return launch_channels<T, 16 / sizeof(T), true>(pass, device);
