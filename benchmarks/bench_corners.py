@@ -134,14 +134,15 @@ def measure(row: harness.Row, device: str) -> report.Record:
     pairs = list(zip(sets, gradients, strict=True))
     if count == 8:  # a graph of a few short kernels would time its own launch
         pairs *= 3
-    ours, eager = (
-        timing.device_time(
-            [functools.partial(harness.forward_and_backward, op, *pair) for pair in pairs],
-            device,
-            min,
-        )
+    contenders = [
+        [functools.partial(harness.forward_and_backward, op, *pair) for pair in pairs]
         for op in (row.ours, row.stock)
-    )
+    ]
+    rounds = [
+        [timing.device_time(calls, device, min) for calls in contenders]
+        for _ in range(1 if device == "cuda" else 4)  # a CPU's speed drifts
+    ]
+    ours, eager = map(min, zip(*rounds, strict=True))
     return {
         "group": row.group,
         "row": row.name,
