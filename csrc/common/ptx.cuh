@@ -164,7 +164,7 @@ DEVICE void await_cluster(int blocks) {
 }
 
 // Lets a kernel launched with `overlaps_previous` take its place on the GPU now. Called early in a
-// kernel that fills the GPU, this leaves the next one's blocks unevenly spread.
+// kernel that fills the GPU, this can leave the next one's blocks unevenly spread.
 DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -20,11 +20,14 @@ void group_channels(Plan& plan, const Problem& p, unsigned lanes) {
   plan.channel_groups = ceil_div(p.channels, plan.channels);
 }
 
-// The wider the filter, the more points a thread needs to repay loading it and adding it up.
+// Once the GPU is full, a thread takes more points the wider the filter is, to repay loading it.
 void tile_for_occupancy(Plan& plan, const Problem& p, int points, const DeviceLimits& limits) {
   const int filter = p.h.filter;
   group_channels(plan, p, filter == 3 || !plan.is_small ? 16 : 8);
-  const int64_t wanted = int64_t(ceil_div(points, filter / 2)) * plan.channels;
+  const int64_t all = round_up(int64_t(points) * plan.channels, 32);
+  const bool fills =
+      all * plan.channel_groups > resident_point_threads(filter) * limits.multiprocessors;
+  const int64_t wanted = fills ? ceil_div(all, filter / 2) : all;
   plan.threads = std::min<int64_t>({round_up(wanted, 32), most_point_threads(filter), 256});
   const auto resident = [&] {
     return resident_point_threads(filter) / plan.threads * limits.multiprocessors;
@@ -35,16 +38,17 @@ void tile_for_occupancy(Plan& plan, const Problem& p, int points, const DeviceLi
 }
 
 // Narrow groups and large blocks leave each group so few blocks that one cluster holds them. That
-// saves the launch that adds up partial sums. A thread gets about two points.
+// saves the launch that adds up partial sums. A group gets more blocks at over two points a thread.
 void tile_for_clusters(Plan& plan, const Problem& p, int points, const DeviceLimits& limits) {
-  const int busy = kBusyThreads * limits.multiprocessors;
+  const int busy =
+      std::min(kBusyThreads, resident_point_threads(p.h.filter)) * limits.multiprocessors;
   const bool leaves_gpu_idle =
       p.channels < 4.5 * limits.multiprocessors && points <= 256 && p.h.filter <= 5;
   group_channels(plan, p, leaves_gpu_idle ? 4 : 8);
+  plan.threads = std::clamp<int>(std::bit_ceil(unsigned(points * plan.channels)), 32,
+                                 most_point_threads(p.h.filter));
+  while (plan.threads > 32 && plan.channel_groups * plan.threads > busy) plan.threads /= 2;
   const int wanted = ceil_div(points * plan.channels, 2);
-  plan.threads =
-      std::clamp<int>(std::bit_ceil(unsigned(wanted)), 32, most_point_threads(p.h.filter));
-  while (plan.threads > 128 && plan.channel_groups * plan.threads > busy) plan.threads /= 2;
   plan.slots = 1;
   while (plan.slots * plan.threads < wanted &&
          2 * plan.slots * plan.channel_groups * plan.threads <= busy &&

@@ -59,29 +59,46 @@ struct Window {
   DEVICE bool has(int tap) const { return rows.exists[tap / K] & columns.exists[tap % K]; }
 };
 
+// Adds up `values` across the lanes that are `channels` apart, and stores sum i in `sums[i]` for
+// each i below `count`. At each step a lane keeps half of its values and hands over the others.
+template <int kDistance = kWarp / 2, int kSize>
+DEVICE void sum_lanes(const float (&values)[kSize], int channels, float* sums, int count = kSize) {
+  if constexpr (kDistance > 0) {
+    if (kDistance >= channels) {
+      constexpr int kHalf = ceil_div(kSize, 2);
+      const bool is_upper = threadIdx.x & kDistance;
+      float kept[kHalf];
+      UNROLL for (int i = 0; i < kHalf; ++i) {
+        const float low = values[i], high = i + kHalf < kSize ? values[i + kHalf] : 0;
+        kept[i] =
+            (is_upper ? high : low) + __shfl_xor_sync(kAllLanes, is_upper ? low : high, kDistance);
+      }
+      return sum_lanes<kDistance / 2>(kept, channels, sums + is_upper * kHalf,
+                                      is_upper ? count - kHalf : min(count, kHalf));
+    }
+  }
+  UNROLL for (int i = 0; i < kSize; ++i) {
+    if (i < count) sums[i] = values[i];
+  }
+}
+
 // Adds up the threads' parameter gradients: within each warp, across the block, and then across
 // the cluster if there is one.
 template <typename T, int K>
 DEVICE void write_gradients(const Problem& p, const Plan& plan, int slot, int first_channel,
-                            float (&gradients)[K * K + 1]) {
+                            const float (&gradients)[K * K + 1]) {
   constexpr int kEntries = K * K + 1;
   const int pitch = plan.channels * kEntries;
   const int count = min(plan.channels, p.channels - first_channel) * kEntries;
   float* const parked = reinterpret_cast<float*>(shared_memory() + filter_bytes(plan.channels, K));
-#pragma unroll 1
-  for (int distance = plan.channels; distance < kWarp; distance *= 2) {
-    UNROLL for (float& sum : gradients) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-  }
-  if (const int lane = threadIdx.x % kWarp; lane < plan.channels) {
-    float* const own = parked + threadIdx.x / kWarp * pitch + lane * kEntries;
-    UNROLL for (int i = 0; i < kEntries; ++i) own[i] = gradients[i];
-  }
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x & (plan.channels - 1);
+  sum_lanes(gradients, plan.channels, parked + warp * pitch + lane * kEntries);
   __syncthreads();
   float* const totals = plan.is_clustered ? parked : p.partial_sums<float>(slot, first_channel);
   for (int i = threadIdx.x; i < count; i += blockDim.x) {
     float sum = 0;
 #pragma unroll 4
-    for (int warp = 0; warp < blockDim.x / kWarp; ++warp) sum += parked[warp * pitch + i];
+    for (int other = 0; other < blockDim.x / kWarp; ++other) sum += parked[other * pitch + i];
     totals[i] = sum;
   }
   if (!plan.is_clustered) return;
@@ -112,7 +129,7 @@ __global__ void __launch_bounds__(most_point_threads(K))
   const int channel = min(first_channel + lane, p.channels - 1);
   const Point first_point(grid, min(first, grid.count - 1));
   await_previous_kernel();
-  admit_next_kernel();
+  if (kBackward) admit_next_kernel();
 
   // The first window, the norms and the filters all make one trip to memory.
   Window<T, K, kBackward> window(p, source, first_point, channel);
