@@ -34,15 +34,25 @@ def run_job(job: list[Case], turn: turns.Turns) -> Figures:
     with timing_on(device):
         with turn.preparing():
             cases = [(workload, prepare(workload, names)) for workload, names in job]
-        with turn.alone():
-            for workload, steps in cases:
-                figures = {name: measure(step, device) for name, step in steps.items()}
-                # Where the host is the limit, its drift would swamp the difference.
-                for name, step in [*steps.items()] * (3 if workload.batch <= 2 else 1):
-                    figures[name]["wall ms"] = min(figures[name]["wall ms"], step.wall_time(0.05))
-                found[label_of(workload)] = figures
-                print(*label_of(workload), figures, flush=True)
+        # A host can be slow for many seconds, so each process comes back after all the others.
+        for _ in range(3):
+            with turn.alone():
+                for workload, steps in cases:
+                    label = label_of(workload)
+                    if label not in found:
+                        found[label] = {name: measure(step, device) for name, step in steps.items()}
+                    retime_on_host(steps, found[label])
+                    print(*label, found[label], flush=True)
+            turn.wait_for_all()
     return found
+
+
+def retime_on_host(steps: dict[str, Step], figures: dict[str, dict[str, float]]) -> None:
+    """Keeps the best of a few short turns, for the steps that wait for the host."""
+    for name, step in [*steps.items()] * 4:
+        own = figures[name]
+        if own["wall ms"] > 1.08 * own.get("device ms", 0):
+            own["wall ms"] = min(own["wall ms"], step.wall_time(0.03))
 
 
 def prepare(workload: Workload, names: Sequence[str]) -> dict[str, Step]:

@@ -6,7 +6,7 @@ Preparing is mostly the host's work, compiling and cuDNN's search, and takes far
 import contextlib
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -21,14 +21,15 @@ class Turns:
     lock: Any
     barrier: Any
 
+    def wait_for_all(self) -> None:
+        self.barrier.wait()
+
     @contextlib.contextmanager
     def preparing(self) -> Iterator[None]:
         """Ends when every process has prepared."""
-        try:
-            yield
-            torch.cuda.empty_cache()
-        finally:
-            self.barrier.wait()
+        yield
+        torch.cuda.empty_cache()
+        self.wait_for_all()
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -44,4 +45,9 @@ def run(
     for wave in (jobs[first : first + at_once] for first in range(0, len(jobs), at_once)):
         with context.Manager() as manager, ProcessPoolExecutor(len(wave), context) as pool:
             turns = Turns(manager.Lock(), manager.Barrier(len(wave)))
-            yield from pool.map(work, wave, [turns] * len(wave))
+            futures = [pool.submit(work, job, turns) for job in wave]
+            for future in as_completed(futures):
+                if future.exception():
+                    turns.barrier.abort()  # or the others would wait for it forever
+                    future.result()
+            yield from (future.result() for future in futures)
