@@ -15,6 +15,7 @@ namespace {
 constexpr double kRoundCost = 35e3;    // filling the pipeline
 constexpr double kThreadCost = 40;     // reducing within a block
 constexpr double kBarrierCost = 30e3;  // and then across blocks
+constexpr double kRestartCost = 80e3;  // draining the pipeline before a further round
 constexpr double kFastestShare = 1.6;  // of a multiprocessor's usual bandwidth, when others idle
 constexpr double kL2Share = 150e3;     // bytes a multiprocessor finds there in the second pass
 constexpr double kL2Cost = 0.15;
@@ -137,8 +138,10 @@ class Search {
     const double partials = p_.reduces() ? double(plan.parts) * plan.channels * sizeof(Sums) : 0;
     const double fixed = kRoundCost + kThreadCost * plan.threads +
                          (plan.parts > 1 && p_.reduces() ? kBarrierCost + partials : 0);
-    return ceil_div(plan.groups, plan.groups_per_round.value) *
-           (in_turn * bytes / share + ceil_div(in_turn, together) * fixed / std::sqrt(together));
+    const int rounds = ceil_div(plan.groups, plan.groups_per_round.value);
+    return (rounds - 1) * kRestartCost +
+           rounds * (in_turn * bytes / share +
+                     ceil_div(in_turn, together) * fixed / std::sqrt(together));
   }
 
   const Problem& p_;
