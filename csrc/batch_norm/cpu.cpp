@@ -3,8 +3,9 @@
 // A task is one part of one group of channels, and walks it in strips of adjacent elements: the
 // group's channels of one pixel, a few narrow pixels, or a stretch of one plane with the same
 // channel in every lane.
-// Each step of the arithmetic is one tight loop over a strip, so that no option is tested per
-// vector. Sums are kept in the accumulator type for a short while, and then added up in double.
+// No option is tested per vector: the common cases have one loop over a strip, and the others a
+// loop for each step of the arithmetic. Sums are kept in the accumulator type for a short while,
+// and then added up in double.
 #include <span>
 #include <vector>
 
@@ -18,6 +19,9 @@ namespace torch_ext::batch_norm {
 namespace {
 
 constexpr int kPixelsPerFlush = 256;
+
+template <auto kValue>
+using Fixed = std::integral_constant<decltype(kValue), kValue>;
 
 struct Strip {
   int64_t image, element, bit;
@@ -77,13 +81,13 @@ class Task {
         table_(table) {}
 
   // Fills `sums` for the group's channels.
-  void reduce(Sums* sums) const {
+  [[gnu::flatten]] void reduce(Sums* sums) const {
     std::fill_n(sums, channels, Sums{});
     if (p_.backward) return sum_gradients(sums);
     kChannelsLast ? measure_pixels(sums) : measure_planes(*sums);
   }
 
-  void apply() const {
+  [[gnu::flatten]] void apply() const {
     const auto c = coefficients();
     if (p_.backward) return for_each_strip([&](const Strip& strip) { apply_backward(strip, c); });
     for_each_strip([&](const Strip& strip) { apply_forward(strip, c); });
@@ -226,15 +230,29 @@ class Task {
     flush();
   }
 
+  // Calls `body(kind)` with a constant, if the activation is too cheap for a loop of its own.
+  template <typename Body>
+  INLINE bool with_cheap_activation(Body body) const {
+    if (p_.activation && (p_.residual || p_.mask)) return false;
+    switch (p_.activation.kind) {
+      case Activation::none: return body(Fixed<Activation::none>{}), true;
+      case Activation::relu: return body(Fixed<Activation::relu>{}), true;
+      case Activation::relu6: return body(Fixed<Activation::relu6>{}), true;
+      default: return false;
+    }
+  }
+
   template <typename Of>
   INLINE void apply_forward(const Strip& strip, const Of& c) const {
-    if (!p_.residual && !p_.activation) {
+    const auto in_one_loop = [&](auto kind) {
       T* const output = start_of(p_.output, strip);
-      return for_each_vector<T>(
-          strip.length, [&, x = reader(p_.input, strip)](int first, auto lanes) {
-            store(output + first, c(first / L).normalize(x(first, lanes)), lanes);
-          });
-    }
+      for_each_vector<T>(strip.length, [&, x = reader(p_.input, strip)](int first, auto lanes) {
+        V z[] = {c(first / L).normalize(x(first, lanes))};
+        activate<Scalar>(Activation{kind}, z);
+        store(output + first, z[0], lanes);
+      });
+    };
+    if (!p_.residual && with_cheap_activation(in_one_loop)) return;
     V z[kMostVectors];
     const int vectors = ceil_div(strip.length, L);
     read(p_.input, strip, [&](int i, V x) { z[i] = c(i).normalize(x); });
@@ -255,18 +273,25 @@ class Task {
   // Calls `body(first, lanes, the input less its mean, the gradient before the activation)`.
   template <typename Of, typename Body>
   INLINE void for_each_gradient(const Strip& strip, const Of& c, Body body) const {
-    V gradients[kMostVectors];
-    const bool activates = bool(p_.activation);
-    if (activates) undo_activation(strip, c, gradients);
     const auto x = reader(p_.input, strip), incoming = reader(p_.grad_output, strip);
+    const auto in_one_loop = [&](auto kind) {
+      for_each_vector<T>(strip.length, [&](int first, auto lanes) {
+        const V input = x(first, lanes), z[] = {c(first / L).normalize(input)};
+        V g[] = {incoming(first, lanes)};
+        activate_backward<Scalar>(Activation{kind}, z, g);
+        body(first, lanes, input - c(first / L).mean, g[0]);
+      });
+    };
+    if (with_cheap_activation(in_one_loop)) return;
+    V gradients[kMostVectors];
+    undo_activation(strip, c, gradients);
     for_each_vector<T>(strip.length, [&](int first, auto lanes) {
-      body(first, lanes, x(first, lanes) - c(first / L).mean,
-           activates ? gradients[first / L] : incoming(first, lanes));
+      body(first, lanes, x(first, lanes) - c(first / L).mean, gradients[first / L]);
     });
   }
 
   template <typename Of>
-  void undo_activation(const Strip& strip, const Of& c, V* g) const {
+  [[gnu::noinline]] void undo_activation(const Strip& strip, const Of& c, V* g) const {
     const size_t vectors = ceil_div(strip.length, L);
     V z[kMostVectors];
     read(p_.grad_output, strip, [&](int i, V gradient) { g[i] = gradient; });
