@@ -20,9 +20,6 @@ namespace {
 
 constexpr int kPixelsPerFlush = 256;
 
-template <auto kValue>
-using Fixed = std::integral_constant<decltype(kValue), kValue>;
-
 struct Strip {
   int64_t image, element, bit;
   int length;
@@ -233,13 +230,10 @@ class Task {
   // Calls `body(kind)` with a constant, if the activation is too cheap for a loop of its own.
   template <typename Body>
   INLINE bool with_cheap_activation(Body body) const {
-    if (p_.activation && (p_.residual || p_.mask)) return false;
-    switch (p_.activation.kind) {
-      case Activation::none: return body(Fixed<Activation::none>{}), true;
-      case Activation::relu: return body(Fixed<Activation::relu>{}), true;
-      case Activation::relu6: return body(Fixed<Activation::relu6>{}), true;
-      default: return false;
-    }
+    const Activation::Kind kind = p_.activation.kind;
+    if (p_.activation && (!Activation::clamps(kind) || p_.residual || p_.mask)) return false;
+    dispatch_value<Activation::none, Activation::relu, Activation::relu6>(kind, body);
+    return true;
   }
 
   template <typename Of>
@@ -248,7 +242,7 @@ class Task {
       T* const output = start_of(p_.output, strip);
       for_each_vector<T>(strip.length, [&, x = reader(p_.input, strip)](int first, auto lanes) {
         V z[] = {c(first / L).normalize(x(first, lanes))};
-        activate<Scalar>(Activation{kind}, z);
+        activate<Scalar>(Activation{Activation::Kind(kind())}, z);
         store(output + first, z[0], lanes);
       });
     };
@@ -278,7 +272,7 @@ class Task {
       for_each_vector<T>(strip.length, [&](int first, auto lanes) {
         const V input = x(first, lanes), z[] = {c(first / L).normalize(input)};
         V g[] = {incoming(first, lanes)};
-        activate_backward<Scalar>(Activation{kind}, z, g);
+        activate_backward<Scalar>(Activation{Activation::Kind(kind())}, z, g);
         body(first, lanes, input - c(first / L).mean, g[0]);
       });
     };
