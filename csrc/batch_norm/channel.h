@@ -3,19 +3,16 @@
 
 #include "batch_norm/problem.h"
 #include "common/activation.h"
+#include "common/affine.h"
 #include "common/number.h"
 #include "common/tally.h"
 
 namespace torch_ext::batch_norm {
 
-// The output is (x - mean) * scale + bias. The mean is not folded into the bias, which would lose
-// the spread of a channel whose mean dwarfs it.
 // The input gradient is g * scale + (x - mean) * slope + offset.
 template <typename V>
-struct Coefficients {
-  V mean, scale, bias, slope, offset;
-
-  KERNEL_CODE V normalize(V x) const { return (x - mean) * scale + bias; }
+struct Coefficients : Affine<V> {
+  V slope, offset;
 };
 
 // A tally's sums, taken about `pivot` instead of its own.

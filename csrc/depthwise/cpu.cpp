@@ -213,8 +213,9 @@ class Worker {
   }
 
   void run_in_place(const Filter& filter, int64_t image, Interval rows) {
+    spare_pixels_.resize(2 * plan_.cpu_depth);
     dispatch_value<1, 2>(p_.h.stride, [&]<typename Stride>(Stride) {
-      PixelRows<Stride::value> pixels(p_, image, filter.channel, filter.lanes);
+      PixelRows<Stride::value> pixels(p_, image, filter.channel, filter.lanes, spare_pixels_);
       const V* const weights = &parameters_[filter.index];
       if (!p_.backward) return pixels.forward(rows, weights);
       pixels.backward(inputs_beside(rows), weights,
@@ -284,6 +285,7 @@ class Worker {
   int loaded_channel_ = -1;
   std::vector<Tap> taps_;
   std::vector<Phase> phases_;
+  std::vector<float> spare_pixels_;
   Panel<T> inputs_, raw_inputs_, outputs_, input_gradients_;
 };
 

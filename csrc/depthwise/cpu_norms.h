@@ -50,7 +50,7 @@ class Norms {
 
   void normalize(int channel, std::span<V> values) const {
     const Affine<V> norm = before_[layer_of(channel)];
-    for (V& x : values) x = norm(x);
+    for (V& x : values) x = norm.normalize(x);
     activate<Acc<T>>(p_.input_activation, values);
   }
 
@@ -72,7 +72,7 @@ class Norms {
       const std::span g = gradients.subspan(start, std::min(kBlock, inputs.size() - start));
       const V* const x = &inputs[start];
       V z[kBlock];
-      for (size_t i = 0; i < g.size(); ++i) z[i] = norm(x[i]);
+      for (size_t i = 0; i < g.size(); ++i) z[i] = norm.normalize(x[i]);
       activate_backward<Acc<T>>(p_.input_activation, z, g);
       for (size_t i = 0; i < g.size(); ++i) {
         band.first += g[i], band.second += g[i] * (x[i] - norm.mean);

@@ -5,7 +5,7 @@
 // Pixels are found through a table of addresses, in which padding is a pixel of zeros.
 #pragma once
 
-#include <vector>
+#include <span>
 
 #include "depthwise/panel.h"
 #include "depthwise/problem.h"
@@ -18,13 +18,15 @@ namespace torch_ext::depthwise {
 template <int S>
 class PixelRows {
  public:
-  PixelRows(const Problem& p, int64_t image, int first_channel, int channels)
+  // `spare` has room for two pixels, of which the first is zeros.
+  PixelRows(const Problem& p, int64_t image, int first_channel, int channels,
+            std::span<float> spare)
       : p_(p),
         image_(image),
         first_channel_(first_channel),
         channels_(channels),
-        zeros_(channels),
-        discarded_(channels) {}
+        zeros_(spare.data()),
+        discarded_(spare.data() + spare.size() / 2) {}
 
   void forward(Interval rows, const Floats* filters) {
     constexpr int kSpan = S * (kColumns - 1) + K;
@@ -116,19 +118,19 @@ class PixelRows {
   // `size` says on which side of the convolution the tensor is.
   template <int kCount>
   INLINE void find(float* (&pixels)[kCount], const View& view, int Axis::* size, int row, int left,
-                   std::vector<float>& outside) const {
+                   float* outside) const {
     const unsigned width = view && unsigned(row) < unsigned(p_.h.*size) ? p_.w.*size : 0;
     const int64_t first = view.offset(image_, first_channel_, row, left);
     UNROLL for (int i = 0; i < kCount; ++i) {
       pixels[i] = unsigned(left + i) < width ? static_cast<float*>(view.data) + (first + i * view.w)
-                                             : outside.data();
+                                             : outside;
     }
   }
 
   const Problem& p_;
   const int64_t image_;
   const int first_channel_, channels_;
-  std::vector<float> zeros_, discarded_;
+  float *const zeros_, *const discarded_;
 };
 
 }  // namespace torch_ext::depthwise

@@ -60,7 +60,7 @@ DEVICE void write_output(const Problem& p, int image, int channel, int row, int 
   }
   if (p.after) {
     const Affine<Acc<T>> norm = read_norm<T>(p.after, channel);
-    UNROLL for (Acc<T>& sum : sums) sum = norm(sum);
+    UNROLL for (Acc<T>& sum : sums) sum = norm.normalize(sum);
   }
   activate<Acc<T>>(p.activation, sums);
   UNROLL for (int i = 0; i < kImages; ++i) {
@@ -173,7 +173,7 @@ DEVICE const float* stage_filters(const Problem& p, int first_channel, int count
     float* const filter = filters + i * (K * K + 1);
 #pragma unroll 1
     for (int tap = 0; tap < K * K; ++tap) filter[tap] *= norm.scale;
-    filter[K * K] = norm(filter[K * K]);
+    filter[K * K] = norm.normalize(filter[K * K]);
   }
   __syncthreads();
   return filters;

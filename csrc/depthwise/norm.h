@@ -1,16 +1,10 @@
 // Reading a neighbouring batch norm, on either device. Include after numeric.cuh or simd.h.
 #pragma once
 
+#include "common/affine.h"
 #include "depthwise/problem.h"
 
 namespace torch_ext::depthwise {
-
-template <typename Value>
-struct Affine {
-  Value mean, scale, bias;
-
-  KERNEL_CODE Value operator()(Value x) const { return (x - mean) * scale + bias; }
-};
 
 // One channel of a norm. On a GPU, nothing waits for the loads until `affine` is called.
 template <typename T>

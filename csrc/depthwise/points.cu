@@ -150,7 +150,7 @@ __global__ void __launch_bounds__(most_point_threads(K))
     float found[kTaps], sum[] = {kBackward ? 0 : filter[kTaps]};
     UNROLL for (int tap = 0; tap < kTaps; ++tap) found[tap] = widen(window.sources[tap]);
     if (normalizes) {
-      UNROLL for (float& value : found) value = before(value);
+      UNROLL for (float& value : found) value = before.normalize(value);
       activate<float, kIsCoarse<T>>(p.input_activation, found);
     }
     UNROLL for (int tap = 0; tap < kTaps; ++tap) {
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(most_point_threads(K))
       sum[0] = fmaf(filter[tap], value, sum[0]);
       if (kBackward) gradients[tap] = fmaf(widen(window.input), value, gradients[tap]);
     }
-    if (!kBackward && p.after) sum[0] = after(sum[0]);
+    if (!kBackward && p.after) sum[0] = after.normalize(sum[0]);
     if (!kBackward && p.activation) activate<float>(p.activation, sum);
     const Point at = window.at;
     if (target) *target.at<T>(at.image, channel, at.row, at.column) = narrow<T>(sum[0]);
