@@ -7,9 +7,9 @@
 namespace torch_ext::glu {
 
 // Leaves the result in `values`.
-template <typename Scalar, typename V, int kCount>
+template <typename Scalar, bool kRough = false, typename V, int kCount>
 KERNEL_CODE void apply_gate(const Activation& gate, V (&values)[kCount], V (&gates)[kCount]) {
-  activate<Scalar>(gate, gates);
+  activate<Scalar, kRough>(gate, gates);
   UNROLL for (int i = 0; i < kCount; ++i) values[i] *= gates[i];
 }
 

@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
       reorder<V>(p, values, gates);
       store(channels[0], values), store(channels[1], gates);
     } else {
-      apply_gate<Real>(p.gate, values, gates);
+      apply_gate<Real, kIsCoarse<T>>(p.gate, values, gates);
       store(pair, values);
     }
   }
