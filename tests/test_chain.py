@@ -94,8 +94,9 @@ def test_values(case, dtype, layout, device):
 @pytest.mark.parametrize("dtype", DTYPES, ids=short)
 @pytest.mark.parametrize("k, stride", [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (9, 1)])
 @pytest.mark.parametrize("first", [None, (False, "hardswish")], ids=str)
-def test_inference(first, k, stride, dtype, layout, device):
-    case = chain((3, 20, 15, 18), k, stride, first=first, second=(False, "relu"))
+@pytest.mark.parametrize("width", [14, 18])
+def test_inference(width, first, k, stride, dtype, layout, device):
+    case = chain((3, 20, 15, width), k, stride, first=first, second=(False, "relu"))
     arguments = case.arguments(device, dtype, DENSE[layout])
     with torch.no_grad():
         arguments["input"][1, 3, 7, 7] = torch.nan

@@ -112,7 +112,7 @@ def test_odd_strides(device):
 
 
 @pytest.mark.parametrize("layout", DENSE)
-@pytest.mark.parametrize("case", TUNED[:12], ids=str)
+@pytest.mark.parametrize("case", [*TUNED[:12], conv((3, 8, 9, 20), 7, padding=3)], ids=str)
 def test_non_finite_values_stay_in_their_windows(case, layout, device):
     arguments = case.arguments(device, torch.bfloat16, DENSE[layout])
     gradient = upstream_gradient(case, arguments).bfloat16()
@@ -280,7 +280,11 @@ def plan_of(shape, k, stride, dtype, memory_format, backward, limits):
 def test_plans():
     lines = [
         " ".join(f"{name}={value}" for name, value in plan.items())
-        for shape, k, stride in [((256, 58, 28, 28), 3, 2), ((128, 384, 14, 14), 7, 1)]
+        for shape, k, stride in [
+            ((256, 58, 28, 28), 3, 2),
+            ((128, 384, 14, 14), 7, 1),
+            ((128, 192, 28, 28), 7, 1),
+        ]
         for memory_format in (torch.channels_last, torch.contiguous_format)
         for backward in (False, True)
         for plan in [plan_of(shape, k, stride, torch.bfloat16, memory_format, backward, H100)]
@@ -292,10 +296,14 @@ kernel=mosaic_fma channels=64 across=32 strips=8 slots=17 blocks=255 warps=8 sta
 kernel=mosaic_fma channels=64 across=2 strips=8 slots=132 blocks=132 warps=8 stages=4 shared_bytes=84992 workspace_bytes=306240
 kernel=planes_fma channels=4 images=3 bands=5 rows=3 slots=44 blocks=660 warps=4 stages=1 shared_bytes=24792 workspace_bytes=0
 kernel=planes_fma channels=4 images=3 bands=3 rows=5 slots=44 blocks=660 warps=4 stages=1 shared_bytes=43600 workspace_bytes=102080
-kernel=mosaic_mma channels=16 across=7 strips=16 slots=5 blocks=120 warps=16 stages=2 shared_bytes=65536 workspace_bytes=0
-kernel=mosaic_mma channels=16 across=7 strips=16 slots=5 blocks=120 warps=16 stages=2 shared_bytes=131072 workspace_bytes=384000
+kernel=thumbnails channels=16 images=8 slots=16 blocks=384 warps=8 stages=1 shared_bytes=57344 workspace_bytes=0
+kernel=thumbnails channels=16 images=8 slots=16 blocks=384 warps=8 stages=1 shared_bytes=114688 workspace_bytes=1228800
 kernel=planes_mma channels=4 images=8 bands=1 rows=14 slots=5 blocks=480 warps=4 stages=1 shared_bytes=28880 workspace_bytes=0
-kernel=planes_mma channels=4 images=8 bands=1 rows=14 slots=4 blocks=384 warps=4 stages=1 shared_bytes=42448 workspace_bytes=307200""",
+kernel=planes_mma channels=4 images=8 bands=1 rows=14 slots=4 blocks=384 warps=4 stages=1 shared_bytes=42448 workspace_bytes=307200
+kernel=mosaic_mma channels=16 across=19 strips=16 slots=2 blocks=120 warps=16 stages=2 shared_bytes=65536 workspace_bytes=0
+kernel=mosaic_mma channels=16 across=19 strips=16 slots=2 blocks=120 warps=16 stages=2 shared_bytes=131072 workspace_bytes=384000
+kernel=planes_mma channels=4 images=4 bands=1 rows=28 slots=11 blocks=528 warps=4 stages=1 shared_bytes=54512 workspace_bytes=0
+kernel=planes_mma channels=4 images=2 bands=2 rows=14 slots=8 blocks=384 warps=4 stages=1 shared_bytes=40800 workspace_bytes=307200""",
     )
 
 

@@ -13,6 +13,7 @@ void run_points(const Problem& problem, const Plan& plan, const Device& device);
 void run_bands(const Problem& problem, const Plan& plan, const Device& device);
 void run_mosaic_fma(const Problem& problem, const Plan& plan, const Device& device);
 void run_mosaic_mma(const Problem& problem, const Plan& plan, const Device& device);
+void run_thumbnails(const Problem& problem, const Plan& plan, const Device& device);
 void run_planes_fma(const Problem& problem, const Plan& plan, const Device& device);
 void run_planes_mma(const Problem& problem, const Plan& plan, const Device& device);
 

@@ -2,8 +2,7 @@
 // streams down one column tile of it.
 #pragma once
 
-#include "common/ptx.cuh"
-#include "depthwise/plan.h"
+#include "depthwise/chunks.cuh"
 
 namespace torch_ext::depthwise {
 
@@ -55,23 +54,6 @@ DEVICE int offset_in_row(const Problem& p, const View& view, const Plan& plan, c
                          const MosaicIndex& column, int channel) {
   if (channel >= p.channels || !column.is_inside(plan.mosaic.across, at.width)) return -1;
   return column.image * int(view.n) + column.index * int(view.w) + channel;
-}
-
-// Starts copying 16 bytes of a pixel, from `channel` on. What is not there reads as zero.
-template <bool kAligned, bool kWholeLine = false, typename T>
-DEVICE void load_chunk(const Problem& p, char* to, const T* from, int channel, bool present) {
-  if constexpr (kAligned) return copy_async<16, kWholeLine>(to, from, present);
-  constexpr int kPerWord = 4 / sizeof(T);
-  UNROLL for (int word = 0; word < 4; ++word) {
-    copy_async<4>(to + 4 * word, from + kPerWord * word,
-                  present && channel + kPerWord * word < p.channels);
-  }
-}
-
-// Calls `body` with the plan's alignment as a constant, so that one branch serves many copies.
-template <typename Body>
-DEVICE void with_alignment(const Plan& plan, Body body) {
-  plan.mosaic.aligned ? body(std::true_type{}) : body(std::false_type{});
 }
 
 }  // namespace torch_ext::depthwise

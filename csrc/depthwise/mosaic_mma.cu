@@ -68,13 +68,10 @@ class Patch {
     UNROLL for (int i = 0; i < 2; ++i) {
       load_matrices<true>(chunks[i].items, planes + (from ^ 32 * i));
     }
-    with_alignment(plan_, [&](auto aligned) {
+    with_alignment(plan_, [&]<typename Aligned>(Aligned) {
       UNROLL for (int i = 0; i < 2; ++i) {
-        if (aligned && exists(i, row)) store_chunk(start + offset(i), chunks[i]);
-        UNROLL for (int word = 0; word < 4 && !aligned; ++word) {
-          if (!exists(i, row) || channel() + 2 * word >= p_.channels) break;
-          reinterpret_cast<uint32_t*>(start + offset(i))[word] = chunks[i].items[word];
-        }
+        if (exists(i, row))
+          write_chunk<Aligned::value>(p_, start + offset(i), channel(), chunks[i]);
       }
     });
   }

@@ -99,10 +99,11 @@ Plan make_plan(const Problem& p, const DeviceLimits& limits, int64_t choice) {
 std::string to_json(const Plan& plan) {
   constexpr const char* kNames[] = {"cpu",        "general",    "mosaic_fma", "mosaic_mma",
                                     "planes_fma", "planes_mma", "lines_fma",  "lines_mma",
-                                    "lattice",    "bands",      "points"};
+                                    "lattice",    "bands",      "points",     "thumbnails"};
   JsonObject json(kNames[int(plan.kernel)]);
   json.add("channels", plan.channels);
   if (plan.kernel == Kernel::cpu) json.add("rows", plan.cpu_rows);
+  if (plan.kernel == Kernel::thumbnails) json.add("images", plan.images);
   if (const MosaicTiling& tiling = plan.mosaic; tiling.strips) {
     json.add("across", tiling.across).add("strips", tiling.strips);
   }

@@ -13,7 +13,8 @@ namespace torch_ext::depthwise {
 
 // A mosaic is how channels-last tensors are staged and planes how channels-first ones are; fma
 // computes on CUDA cores and mma on tensor cores. Those four take the common square filters, and
-// the next four any other at stride 1. Points are for small problems and awkward layouts.
+// the next four any other at stride 1. Points are for small problems and awkward layouts, and
+// thumbnails for small channels-last maps.
 enum class Kernel : int {
   cpu,
   general,
@@ -25,7 +26,8 @@ enum class Kernel : int {
   lines_mma,
   lattice,
   bands,
-  points
+  points,
+  thumbnails
 };
 
 // How a kernel is shown the problem.
@@ -44,8 +46,7 @@ struct MosaicTiling {
   int across, down;
   Divisor period_h, period_w;  // positions from one image to the next
   int strips, column_tiles;
-  int rows;      // positions from top to bottom
-  bool aligned;  // pixels can move 16 bytes at a time, not only 4
+  int rows;  // positions from top to bottom
 };
 
 // A tile is `images` runs of flat memory, each `bands * rows` positions high and a block's
@@ -93,11 +94,13 @@ struct Plan {
   Kernel kernel{};
   int threads = 0, stages = 0, stage_bytes = 0, shared_bytes = 0;
   int channels = 0, channel_groups = 0;  // a block's channels, and the blocks that cover them all
+  int images = 0;                        // in a block of thumbnails
   int slots = 0;                         // shares into which the batch's rows are cut
   int64_t blocks = 0;
   int partials = 0;
-  bool is_small = false;      // so that set-up is most of its time
-  bool is_clustered = false;  // the slots are one cluster, which adds up its own partial sums
+  bool has_aligned_pixels = false;  // which move 16 bytes at a time, not only 4
+  bool is_small = false;            // so that set-up is most of its time
+  bool is_clustered = false;        // the slots are one cluster, which adds up its own partial sums
   int64_t workspace_bytes = 0;
 
   int cpu_rows = 0, cpu_depth = 0;  // output rows and channels in a panel

@@ -1,4 +1,5 @@
-// The plans of the kernels that stage 3x3, 5x5 and 7x7 filters' rows: the mosaic and the planes.
+// The plans of the kernels that stage 3x3, 5x5 and 7x7 filters' rows: mosaic, thumbnails and
+// planes.
 #include <bit>
 #include <climits>
 #include <cmath>
@@ -153,9 +154,9 @@ void consider_mosaics(Ranking<Plan>& best, Plan plan, const Problem& p, const La
   const double step_cost = occupancy.cost(kMosaicOccupancyPower) *
                            (1 + kIdleSchedulerCost * unevenness) * cost_of_pieces(p, plan.channels);
   plan.source = walk.source, plan.target = walk.target;
+  plan.has_aligned_pixels = layout.aligned;
   plan.channel_groups = ceil_div(p.channels, plan.channels);
   MosaicTiling& tiling = plan.mosaic;
-  tiling.aligned = layout.aligned;
   tiling.period_h = Divisor(ceil_div(p.h.input + p.h.pad, walk.stride));
   tiling.period_w = Divisor(ceil_div(p.w.input + p.w.pad, walk.stride));
 
@@ -229,6 +230,38 @@ Plan plan_mosaic_fma(const Problem& p, const Layout& layout, const DeviceLimits&
     }
   }
   return best.chosen();
+}
+
+Plan plan_thumbnails(const Problem& p, const Layout& layout, const DeviceLimits& limits) {
+  using Tile = Thumbnails;
+  const auto fits = [](const Axis& axis) {
+    return axis.pad == axis.filter / 2 && axis.input > axis.pad && axis.input <= Tile::kLongestSide;
+  };
+  if (!layout.pixels || !fits(p.h) || !fits(p.w) || p.is_normed() ||
+      !mosaic_uses_mma(size_of(p.dtype), p.h.filter, p.h.stride)) {
+    return {};
+  }
+  const int images = kBandStrips / ceil_div(p.w.input, kBandColumns);
+  const int slots = ceil_div(p.batch, images), groups = ceil_div(p.channels, Tile::kChannels);
+  const int shared_bytes = (1 + p.needs_parameter_gradients()) * p.h.input * Tile::kRowBytes;
+
+  // The mosaic overlaps moving and computing. That wins over a block with no neighbour to take
+  // turns with, and in a 5x5 backward unless padding adds half to the mosaic.
+  const bool is_alone = limits.resident_blocks(shared_bytes, 2) == limits.multiprocessors;
+  const int padded = (p.h.input + p.h.pad) * (p.w.input + p.w.pad);
+  const bool is_compact = p.h.filter == 5 && p.backward && 2 * padded < 3 * p.h.input * p.w.input;
+  if (is_alone || is_compact || slots > most_slots(p, 1)) return {};
+  return {.kernel = Kernel::thumbnails,
+          .threads = Tile::kThreads,
+          .stages = 1,
+          .shared_bytes = shared_bytes,
+          .channels = Tile::kChannels,
+          .channel_groups = groups,
+          .images = images,
+          .slots = slots,
+          .blocks = int64_t(groups) * slots,
+          .partials = slots,
+          .has_aligned_pixels = layout.aligned};
 }
 
 // How many turns shared memory takes to serve one read by a block's first warp.
@@ -334,6 +367,9 @@ Plan plan_square(const Problem& p, const DeviceLimits& limits, int64_t choice) {
   if (!has_tuned_filter(p)) return {};
   const Layout layout(p);
   if (!layout.pixels && !layout.planes) return {};
+  if (const Plan plan = plan_thumbnails(p, layout, limits); plan.stages > 0) {
+    if (choice-- <= 0) return plan;
+  }
   return memoize(std::to_array<int64_t>({p.batch, p.channels, p.h.input, p.w.input, p.h.filter,
                                          p.h.stride, p.h.pad, p.w.pad, size_of(p.dtype), p.backward,
                                          partial_bytes(p), p.is_normed(), layout.pixels,

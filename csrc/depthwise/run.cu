@@ -61,6 +61,7 @@ void run(const Problem& given, const Plan& plan, const Device& device) {
   switch (plan.kernel) {
     case Kernel::mosaic_fma: run_mosaic_fma(p, plan, device); break;
     case Kernel::mosaic_mma: run_mosaic_mma(p, plan, device); break;
+    case Kernel::thumbnails: run_thumbnails(p, plan, device); break;
     case Kernel::planes_fma: run_planes_fma(p, plan, device); break;
     case Kernel::planes_mma: run_planes_mma(p, plan, device); break;
     case Kernel::lines_mma: run_lines_mma(p, plan, device); break;

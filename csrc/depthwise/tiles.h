@@ -62,6 +62,11 @@ struct MosaicMma {
   }
 };
 
+struct Thumbnails {
+  static constexpr int kChannels = 16, kThreads = 256, kLongestSide = 2 * kBandColumns;
+  static constexpr int kRowBytes = kChannels * kBandStrips * kBandColumns * 2;
+};
+
 constexpr int kPlanesFmaThreads = 128, kPlanesMmaMostThreads = 256;
 constexpr int kPlanesFmaColumns = 7;  // odd, so that neighbouring threads fall in different banks
 

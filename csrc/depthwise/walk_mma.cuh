@@ -14,6 +14,14 @@ namespace torch_ext::depthwise {
 template <typename T, int K>
 class BandConvolution {
  public:
+  BandConvolution() = default;
+
+  // Starts as if it had come down through rows of zeros.
+  DEVICE BandConvolution(const uint32_t (&bands)[K][2], float bias) : bias_(bias) {
+    memcpy(bands_, bands, sizeof bands_);
+    UNROLL for (int i = 0; i < 4 * (K - 1); ++i) sums_[i / 4][i % 4] = bias;
+  }
+
   // `shift` is the number of source columns that are read before the first one needed.
   DEVICE void load_filter(const float* filter, bool reversed, int shift) {
     const int lane = threadIdx.x % kWarp;
@@ -35,6 +43,12 @@ class BandConvolution {
     mma<T>(result, source, bands_[K - 1], sums_[K - 2]);
     UNROLL for (int r = K - 2; r > 0; --r) mma<T>(sums_[r], source, bands_[r], sums_[r - 1]);
     mma<T>(sums_[0], source, bands_[0], {bias_, bias_, bias_, bias_});
+  }
+
+  // The same for a row of zeros, up to K / 2 times at the end of a walk.
+  DEVICE void step_over_zeros(float (&result)[4]) {
+    memcpy(result, sums_[K - 2], sizeof result);
+    UNROLL for (int r = K - 2; r > K / 2; --r) memcpy(sums_[r], sums_[r - 1], sizeof result);
   }
 
  private:
@@ -66,14 +80,19 @@ class BandCorrelation {
     ones_[1] = pinned(narrow_pair<T>(strip < strips, strip + 1 < strips));
   }
 
+  // For a row of the input that comes before any of the output gradient.
+  DEVICE void take_input(uint32_t low, uint32_t high) {
+    UNROLL for (int age = K - 1; age > 0; --age) {
+      inputs_[age][0] = inputs_[age - 1][0], inputs_[age][1] = inputs_[age - 1][1];
+    }
+    inputs_[0][0] = low, inputs_[0][1] = high;
+  }
+
   // Both operands are transposed: lane 4 * g + t holds column g of strips 2t and 2t + 1.
   // `counts_for_bias` is true for the rows of the output gradient that belong to this walk.
   DEVICE void step(const uint32_t (&grad_output)[4], uint32_t input_low, uint32_t input_high,
                    bool counts_for_bias) {
-    UNROLL for (int age = K - 1; age > 0; --age) {
-      inputs_[age][0] = inputs_[age - 1][0], inputs_[age][1] = inputs_[age - 1][1];
-    }
-    inputs_[0][0] = input_low, inputs_[0][1] = input_high;
+    take_input(input_low, input_high);
     UNROLL for (int age = 0; age < K; ++age) {
       mma<T>(products_[age], grad_output, inputs_[age], products_[age]);
     }
@@ -82,20 +101,20 @@ class BandCorrelation {
     }
   }
 
+  // With a negative `shift`, the columns before a strip are the last of its window.
   DEVICE void write_partial(float* sums, int shift) const {
     const int lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;
     UNROLL for (int age = 0; age < K; ++age) {
-      // Of rows g and g + 8, one meets column n on a diagonal from 0 to 7. Group g collects
-      // diagonal g.
+      // Of rows g and g + 8, one meets column n on a diagonal from 0 to 7, counted from `shift`.
+      // Group g collects diagonal g.
       float sum = 0;
       UNROLL for (int odd = 0; odd < 2; ++odd) {
         const int n = 2 * t + odd;
-        const float mine = g >= n ? products_[age][odd] : products_[age][2 + odd];
-        sum += __shfl_sync(kAllLanes, mine, (g + n) % 8 * 4 + t);
+        const float mine = g - n - shift & 8 ? products_[age][2 + odd] : products_[age][odd];
+        sum += __shfl_sync(kAllLanes, mine, (g + n + shift & 7) * 4 + t);
       }
       sum = warp_sum(sum, 1, 4);
-      const unsigned s = g - shift;
-      if (t == 0 && s < K) sums[K * K - 1 - (age * K + s)] = sum;
+      if (t == 0 && g < K) sums[K * K - 1 - (age * K + g)] = sum;
     }
     const float own_column = g >= K / 2 + shift ? column_sums_[0] : column_sums_[2];
     const float bias = warp_sum(own_column, 4);

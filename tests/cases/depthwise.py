@@ -71,9 +71,17 @@ TUNED = [
     for k in (3, 5, 7)
     for stride in (1, 2)
 ]
+THUMBNAILS = [
+    conv((19, 24, 14, 14), 7, padding=3),
+    conv((35, 18, 7, 8), 7, padding=3, bias=False),
+    conv((9, 8, 16, 16), 7, padding=3, activation="silu"),
+    conv((17, 40, 3, 9), 5, padding=2),
+    conv((3, 16, 13, 4), 7, padding=3, activation="relu"),
+]
 TYPICAL = [
     conv((2, 8, 8, 8), 3, padding=1),
     conv((3, 8, 9, 10), 7, padding=3),
+    conv((2, 8, 6, 18), 5, padding=2),
     conv((2, 8, 9, 8), 5, stride=2, padding=2, activation="silu"),
     conv((2, 4, 6, 7), (2, 3), multiplier=2, dilation=2, padding=1),
     conv((2, 4, 10, 18), 9, padding=4),
@@ -87,6 +95,8 @@ TINY = [
 ]
 CASES = [
     *TUNED,
+    *THUMBNAILS,
+    conv((23, 24, 5, 17), 7, padding=3),  # a mosaic whose last row of images is short
     *TYPICAL,
     *[conv((2, channels, 9, 9), 3, padding=1) for channels in (1, 3, 7, 58, 130)],
     *[conv((2, 58, 6, 6), k, stride=s, padding=k // 2) for k, s in [(7, 1), (5, 2)]],
