@@ -265,7 +265,7 @@ def test_plans():
 kernel=planes channels=1 parts=1 rounds=1 blocks=256 warps=8 stages=26 shared_bytes=111744 workspace_bytes=0
 kernel=planes channels=1 parts=1 rounds=1 blocks=256 warps=16 stages=13 shared_bytes=223360 workspace_bytes=0
 kernel=pixels channels=64 parts=33 rounds=1 blocks=132 warps=16 stages=23 shared_bytes=224768 workspace_bytes=135168
-kernel=pixels channels=64 parts=33 rounds=1 blocks=132 warps=16 stages=11 shared_bytes=216576 workspace_bytes=135168
+kernel=pixels channels=64 parts=33 rounds=1 blocks=132 warps=8 stages=26 shared_bytes=231936 workspace_bytes=135168
 kernel=planes channels=1 parts=8 rounds=1 blocks=128 warps=8 stages=1 shared_bytes=9344 workspace_bytes=2048
 kernel=planes channels=1 parts=8 rounds=1 blocks=128 warps=8 stages=1 shared_bytes=13440 workspace_bytes=2048
 kernel=pixels channels=16 parts=132 rounds=1 blocks=132 warps=8 stages=1 shared_bytes=21888 workspace_bytes=33792

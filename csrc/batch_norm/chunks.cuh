@@ -34,6 +34,7 @@ template <typename T, bool kWhole>
 class PixelChunks {
  public:
   using Chunk = ChunkOf<T, kWhole>;
+  static constexpr bool kAreWhole = kWhole;
   static constexpr int kChannels = kWidth<T>;
 
   const int lanes, members;  // threads across the group's channels, and threads on each channel
@@ -82,6 +83,7 @@ template <typename T, bool kWhole>
 class PlaneChunks {
  public:
   using Chunk = ChunkOf<T, kWhole>;
+  static constexpr bool kAreWhole = kWhole;
   static constexpr int kChannels = 1;
 
   const int local_channel = 0, channel;
@@ -125,12 +127,14 @@ class PlaneChunks {
 };
 
 // One tensor's memory from a thread's first channel on.
-template <typename T>
+template <typename T, bool kWhole>
 class Strand {
   using Chunk = ChunkOf<T, false>;
 
  public:
-  DEVICE Strand(const View& view, int channel) : view_(view), start_(view.at<T>(0, channel)) {}
+  DEVICE Strand(const View& view, int channel) : view_(view), start_(view.at<T>(0, channel)) {
+    if (kWhole) start_ = reinterpret_cast<T*>(pinned(reinterpret_cast<uint64_t>(start_)));
+  }
 
   DEVICE void fetch(const ChunkOf<T, true>& chunk, char* slot) const {
     copy_async<16>(slot, address_of(chunk), chunk.exists());
@@ -200,7 +204,7 @@ class Strand {
   }
 
   const View& view_;
-  T* const start_;
+  T* start_;
 };
 
 // A thread's slots are both a cache and a pipeline. The first pass walks up: its first items get a

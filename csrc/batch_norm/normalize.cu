@@ -23,6 +23,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   using Chunks = std::conditional_t<kChannelsLast, PixelChunks<T, kWhole>, PlaneChunks<T, kWhole>>;
   using Passes = std::conditional_t<kBackward, Backward<T, Chunks>, Forward<T, Chunks>>;
   const Scratch<T, kChannelsLast> scratch(plan);
+  const Extras given(p);
   const int at_once = plan.groups_per_round.value,
             part = plan.groups_per_round.quotient(blockIdx.x);
   await_previous_kernel();
@@ -31,27 +32,38 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   for (int first_group = 0; first_group < plan.groups; first_group += at_once) {
     const int group = first_group + blockIdx.x - part * at_once;
 
-    // One thread reads each channel's parameters, ahead of the queue of chunks.
-    const int own_channel = group * plan.channels + threadIdx.x;
-    const bool in_charge = threadIdx.x < plan.channels && own_channel < p.channels;
-    const Channel<T> channel(p, own_channel, in_charge);
-
     const Chunks chunks(p, plan, group, part);
     const Ring ring(plan, group < plan.groups ? chunks.items() : 0);
     Passes passes(p, chunks);
-    const auto fetch_for_reduce = [&](int item, char* slot) {
-      passes.fetch_for_reduce(item, slot);
+    const auto fetch_for_reduce = [&](Extras extras) {
+      return [&, extras](int item, char* slot) { passes.fetch_for_reduce(extras, item, slot); };
     };
-    const auto fetch_for_apply = [&](int item, char* slot) { passes.fetch_for_apply(item, slot); };
-    const auto fetch_all = [&](int item, char* slot) {
-      passes.fetch_for_reduce(item, slot), passes.fetch_for_apply(item, slot);
+    const auto fetch_for_apply = [&](int item, char* slot) {
+      passes.fetch_for_apply(given, item, slot);
     };
+    const auto fetch_all = [&](Extras extras) {
+      return [&, extras](int item, char* slot) {
+        passes.fetch_for_reduce(extras, item, slot), passes.fetch_for_apply(extras, item, slot);
+      };
+    };
+    const auto reduce = [&](Extras extras) {
+      ring.walk_up(fetch_for_reduce(extras),
+                   [&](int item, char* slot) { passes.reduce(extras, item, slot); });
+    };
+    const auto apply = [&](Extras extras) {
+      ring.walk_down(fetch_all(extras),
+                     [&](int item, char* slot) { passes.apply(extras, item, slot); });
+    };
+
+    // One thread reads each channel's parameters. They go ahead of the queue of chunks, unless the
+    // first pass can do without them.
     const bool applies = phases.finishes && p.applies();
-    if (phases.reduces) {
-      ring.start_up(fetch_for_reduce);
-    } else if (applies) {
-      ring.start_down(fetch_all);
-    }
+    if (!kBackward && phases.reduces) ring.start_up(fetch_for_reduce(given));
+    const int own_channel = group * plan.channels + threadIdx.x;
+    const bool in_charge = threadIdx.x < plan.channels && own_channel < p.channels;
+    const Channel<T> channel(p, own_channel, in_charge);
+    if (kBackward && phases.reduces) ring.start_up(fetch_for_reduce(given));
+    if (!phases.reduces && applies) ring.start_down(fetch_all(given));
 
     const auto share_coefficients = [&](const Coefficients<Acc<T>>& own) {
       if (in_charge) scratch.coefficients()[threadIdx.x] = own;
@@ -64,7 +76,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     Sums sums{};
     if (phases.reduces) {
       if constexpr (kBackward) share_coefficients(channel.saved(p));
-      ring.walk_up(fetch_for_reduce, [&](int item, char* slot) { passes.reduce(item, slot); });
+      kBackward&& kWhole ? given.specialize<kBackward>(reduce) : reduce(given);
       if (!kBackward && applies && p.residual) ring.start_down(fetch_for_apply);
       if (!kBackward && in_charge) scratch.pivots()[threadIdx.x] = channel.pivot(p);
       sums = passes.sum_threads(scratch);
@@ -83,7 +95,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     if constexpr (!kBackward) {
       if (p.mask && in_charge && threadIdx.x + part == 0) passes.pad_mask();
     }
-    if (applies) ring.walk_down(fetch_all, [&](int item, char* slot) { passes.apply(item, slot); });
+    if (applies) kWhole ? given.specialize<kBackward>(apply) : apply(given);
     __syncthreads();
   }
 }

@@ -1,6 +1,7 @@
 // What a thread does to its chunks, in each pass of forward and of backward.
 #pragma once
 
+#include "batch_norm/extras.cuh"
 #include "batch_norm/reduce.cuh"
 
 namespace torch_ext::batch_norm {
@@ -29,14 +30,16 @@ class Forward {
         residual_(p.residual, chunks.channel),
         output_(p.output, chunks.channel) {}
 
-  DEVICE void fetch_for_reduce(int item, char* slot) const { input_.fetch(chunks_[item], slot); }
+  DEVICE void fetch_for_reduce(Extras, int item, char* slot) const {
+    input_.fetch(chunks_[item], slot);
+  }
 
-  DEVICE void fetch_for_apply(int item, char* slot) const {
-    if (p_.residual) residual_.fetch(chunks_[item], staged(slot, 1));
+  DEVICE void fetch_for_apply(Extras extras, int item, char* slot) const {
+    if (extras.has_residual()) residual_.fetch(chunks_[item], staged(slot, 1));
   }
 
   // Welford's update, which loses nothing to a large mean or to an outlier.
-  DEVICE void reduce(int item, const char* slot) {
+  DEVICE void reduce(Extras, int item, const char* slot) {
     const Chunk chunk = chunks_[item];
     if (!chunk.exists()) return;
     Scalar x[V];
@@ -72,18 +75,18 @@ class Forward {
     return scratch.template sum_threads<true>(chunks_, count_, mean_, squares_);
   }
 
-  DEVICE void apply(int item, const char* slot) const {
+  DEVICE void apply(Extras extras, int item, const char* slot) const {
     const Chunk chunk = chunks_[item];
     Scalar z[V];
     read_staged<T>(slot, 0, z);
     UNROLL for (int i = 0; i < V; ++i) z[i] = coefficients[i % kOwn].normalize(z[i]);
-    if (p_.residual) {
+    if (extras.has_residual()) {
       Scalar residual[V];
       read_staged<T>(slot, 1, residual);
       UNROLL for (int i = 0; i < V; ++i) z[i] += residual[i];
-      if (p_.mask) write_mask(chunk, z);
+      if (extras.has_mask()) write_mask(extras.activation(p_), chunk, z);
     }
-    activate<Scalar, kIsCoarse<T>>(p_.activation, z);
+    activate<Scalar, kIsCoarse<T>>(extras.activation(p_), z);
     output_.store(chunk, z);
   }
 
@@ -97,12 +100,13 @@ class Forward {
 
  private:
   // Lanes whose chunks are shorter than a byte of the mask pool their bits.
-  DEVICE void write_mask(const Chunk& chunk, const Scalar (&z)[V]) const {
+  DEVICE void write_mask(const Activation& activation, const Chunk& chunk,
+                         const Scalar (&z)[V]) const {
     unsigned bits = 0;
     const auto gather = [&](Activation::Kind kind) {
       UNROLL for (int i = 0; i < V; ++i) bits |= unsigned(passes_gradient({kind}, z[i])) << i;
     };
-    switch (p_.activation.kind) {
+    switch (activation.kind) {
       case Activation::leaky_relu: gather(Activation::leaky_relu); break;
       case Activation::relu6: gather(Activation::relu6); break;
       default: gather(Activation::relu);
@@ -116,7 +120,7 @@ class Forward {
 
   const Problem& p_;
   const Chunks chunks_;
-  const Strand<T> input_, residual_, output_;
+  const Strand<T, Chunks::kAreWhole> input_, residual_, output_;
   Scalar count_ = 0, mean_[kOwn] = {}, squares_[kOwn] = {};
 };
 
@@ -138,21 +142,22 @@ class Backward {
         grad_input_(p.grad_input, chunks.channel),
         grad_residual_(p.grad_residual, chunks.channel) {}
 
-  DEVICE void fetch_for_reduce(int item, char* slot) const {
+  DEVICE void fetch_for_reduce(Extras extras, int item, char* slot) const {
     const Chunk chunk = chunks_[item];
     input_.fetch(chunk, slot);
     grad_output_.fetch(chunk, staged(slot, 1));
-    if (p_.residual) residual_.fetch(chunk, staged(slot, 2));
-    if (p_.mask) copy_async<4>(mask_word(slot), p_.mask + (chunk.bit >> 5 << 2), chunk.exists());
+    if (extras.has_residual()) residual_.fetch(chunk, staged(slot, 2));
+    if (extras.has_mask())
+      copy_async<4>(mask_word(slot), p_.mask + (chunk.bit >> 5 << 2), chunk.exists());
   }
 
-  DEVICE void fetch_for_apply(int, char*) const {}
+  DEVICE void fetch_for_apply(Extras, int, char*) const {}
 
-  DEVICE void reduce(int item, char* slot) {
+  DEVICE void reduce(Extras extras, int item, char* slot) {
     const Chunk chunk = chunks_[item];
     if (!chunk.exists()) return;
     Scalar centred[V], g[V];
-    read(chunk, slot, centred, g);
+    read(extras, chunk, slot, centred, g);
     if (kOwn == 1 && chunk.is_partial()) {
       UNROLL for (int i = 0; i < V; ++i) {
         if (i < chunk.first || i >= chunk.last) centred[i] = g[i] = 0;
@@ -169,12 +174,12 @@ class Backward {
     return scratch.template sum_threads<false>(chunks_, 0, sum_, products_);
   }
 
-  DEVICE void apply(int item, char* slot) const {
+  DEVICE void apply(Extras extras, int item, char* slot) const {
     const Chunk chunk = chunks_[item];
     Scalar centred[V], g[V];
-    read(chunk, slot, centred, g);
-    if (p_.grad_residual) grad_residual_.store(chunk, g);
-    if (!p_.grad_input) return;
+    read(extras, chunk, slot, centred, g);
+    if (extras.has_grad_residual()) grad_residual_.store(chunk, g);
+    if (!extras.has_grad_input()) return;
     UNROLL for (int i = 0; i < V; ++i) {
       const Coefficients<Scalar>& c = coefficients[i % kOwn];
       g[i] = fma(g[i], c.scale, c.offset);
@@ -190,36 +195,38 @@ class Backward {
   }
 
   // The input less its mean, and the gradient before the activation.
-  DEVICE void read(const Chunk& chunk, char* slot, Scalar (&centred)[V], Scalar (&g)[V]) const {
+  DEVICE void read(Extras extras, const Chunk& chunk, char* slot, Scalar (&centred)[V],
+                   Scalar (&g)[V]) const {
+    const Activation activation = extras.activation(p_);
     read_staged<T>(slot, 0, centred);
     read_staged<T>(slot, 1, g);
     UNROLL for (int i = 0; i < V; ++i) centred[i] -= coefficients[i % kOwn].mean;
-    if (p_.mask) {
+    if (extras.has_mask()) {
       const uint32_t bits = *reinterpret_cast<const uint32_t*>(mask_word(slot)) >> (chunk.bit & 31);
       // With the kind tested for each element, the compiler branches on every bit.
-      if (p_.activation.kind == Activation::leaky_relu) {
-        const Scalar slope = p_.activation.slope<Scalar>();
+      if (activation.kind == Activation::leaky_relu) {
+        const Scalar slope = activation.slope<Scalar>();
         UNROLL for (int i = 0; i < V; ++i) g[i] *= bits & 1 << i ? 1 : slope;
       } else {
         UNROLL for (int i = 0; i < V; ++i) g[i] = bits & 1 << i ? g[i] : 0;
       }
-    } else if (p_.activation) {
+    } else if (activation) {
       Scalar z[V];
       UNROLL for (int i = 0; i < V; ++i) {
         z[i] = fma(centred[i], coefficients[i % kOwn].scale, coefficients[i % kOwn].bias);
       }
-      if (p_.residual) {
+      if (extras.has_residual()) {
         Scalar residual[V];
         read_staged<T>(slot, 2, residual);
         UNROLL for (int i = 0; i < V; ++i) z[i] = p_.gated ? residual[i] : z[i] + residual[i];
       }
-      activate_backward<Scalar, kIsCoarse<T>>(p_.activation, z, g);
+      activate_backward<Scalar, kIsCoarse<T>>(activation, z, g);
     }
   }
 
   const Problem& p_;
   const Chunks chunks_;
-  const Strand<T> input_, grad_output_, residual_, grad_input_, grad_residual_;
+  const Strand<T, Chunks::kAreWhole> input_, grad_output_, residual_, grad_input_, grad_residual_;
   Scalar sum_[kOwn] = {}, products_[kOwn] = {};
 };
 

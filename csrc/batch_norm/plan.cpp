@@ -17,6 +17,7 @@ constexpr double kThreadCost = 40;     // reducing within a block
 constexpr double kBarrierCost = 30e3;  // and then across blocks
 constexpr double kRestartCost = 80e3;  // draining the pipeline before a further round
 constexpr double kFastestShare = 1.6;  // of a multiprocessor's usual bandwidth, when others idle
+constexpr double kLightPace = 1.3;     // of threads with little to do, unless the tensor is large
 constexpr double kL2Share = 150e3;     // bytes a multiprocessor finds there in the second pass
 constexpr double kL2Cost = 0.15;
 
@@ -32,12 +33,16 @@ constexpr int kRegisters = 128;
 struct Traffic {
   int staged;  // in a thread's slot
   int reread, once;
+  bool is_light;  // in instructions, so that half the threads can keep up with memory
 
   explicit Traffic(const Problem& p) {
     const int tensors = 1 + p.backward + bool(p.residual);
     staged = tensors * kChunkBytes + (p.backward && p.mask ? 4 : 0);
     reread = p.reduces() && p.applies() ? (p.backward ? tensors : 1) * kChunkBytes : 0;
     once = (tensors + p.applies() + bool(p.grad_residual)) * kChunkBytes;
+    is_light = p.backward && reread && tensors == 2 && !p.mask && p.channels_last() &&
+               p.channels * size_of(p.dtype) % kChunkBytes == 0 &&
+               (!p.activation || Activation::clamps(p.activation.kind));
   }
 };
 
@@ -133,12 +138,13 @@ class Search {
       bytes *= 1 + kPieceCost / piece * (has_whole_lines ? kWholeLineShare : 1) *
                        (shares_round ? kSameRoundShare : 1);
     }
+    const int rounds = ceil_div(plan.groups, plan.groups_per_round.value);
+    const double pace = traffic_.is_light && rounds * items <= 5 * plan.slots ? kLightPace : 1;
     const double share = std::min(double(processors) * in_turn / blocks,
-                                  kFastestShare * together * plan.threads / kMostThreads);
+                                  pace * kFastestShare * together * plan.threads / kMostThreads);
     const double partials = p_.reduces() ? double(plan.parts) * plan.channels * sizeof(Sums) : 0;
     const double fixed = kRoundCost + kThreadCost * plan.threads +
                          (plan.parts > 1 && p_.reduces() ? kBarrierCost + partials : 0);
-    const int rounds = ceil_div(plan.groups, plan.groups_per_round.value);
     return (rounds - 1) * kRestartCost +
            rounds * (in_turn * bytes / share +
                      ceil_div(in_turn, together) * fixed / std::sqrt(together));
@@ -226,10 +232,10 @@ Plan make_plan(const Problem& p, const DeviceLimits& limits, int64_t choice) {
   const Traffic traffic(p);
   Plan plan = !limits.is_gpu()
                   ? plan_cpu(p)
-                  : memoize(std::to_array<int64_t>({p.batch, p.plane, p.channels, size_of(p.dtype),
-                                                    p.reduces(), traffic.staged, traffic.reread,
-                                                    traffic.once, limits.multiprocessors,
-                                                    limits.shared_per_block, choice}),
+                  : memoize(std::to_array<int64_t>(
+                                {p.batch, p.plane, p.channels, size_of(p.dtype), p.reduces(),
+                                 traffic.staged, traffic.reread, traffic.once, traffic.is_light,
+                                 limits.multiprocessors, limits.shared_per_block, choice}),
                             [&] { return Search(p, limits, choice).chosen(); });
   if (plan.groups == 0) {
     fail("batch_norm", "expected 48 KB of shared memory or more, got ", limits.shared_per_block);

@@ -35,13 +35,13 @@ KERNEL_CODE V silu(V x) {
 
 template <bool kRough, typename V>
 KERNEL_CODE V silu_slope(V x) {
-  V s;
   if constexpr (kRough) {
-    s = fmaf(0.5f, rough_tanh(0.5f * x), 0.5f);
+    const V half = 0.5f * x, t = rough_tanh(half), s = fmaf(0.5f, t, 0.5f);
+    return fmaf(s, fmaf(-half, t, half), s);
   } else {
-    s = sigmoid(x);
+    const V s = sigmoid(x);
+    return s * (1 + x * (1 - s));
   }
-  return s * (1 + x * (1 - s));
 }
 
 // Replaces each of `values`, an array or a span, by its activation. The switch stays outside the

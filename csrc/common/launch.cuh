@@ -47,7 +47,7 @@ cudaError_t try_launch(bool is_cooperative, const Device& device, const Grid& gr
     return attributes[count++].val;
   };
   if (is_cooperative) add(cudaLaunchAttributeCooperative).cooperative = 1;
-  if (!is_cooperative && grid.overlaps_previous && device.limits.capability >= 90) {
+  if (grid.overlaps_previous && device.limits.capability >= 90) {
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
         1;
   }

@@ -63,6 +63,10 @@ CASES = [
         for a in (None, *ACTIVATIONS)
         for adds in (False, True)
     ],
+    *[  # whole chunks in either layout, for which a GPU has a loop for each of these
+        norm((5, 16, 8, 9), activation=a, adds=adds)
+        for a, adds in [(None, False), ("relu", False), ("relu6", False), ("relu", True)]
+    ],
     *[norm((3, 12, 6, 6), False, activation=a, adds=True) for a in (None, "relu6")],
     norm((3, 4, 6, 6), activation="leaky_relu", negative_slope=-0.5, adds=True),
     norm((3, 4, 6, 6), affine=False, activation="relu"),
