@@ -19,10 +19,26 @@ namespace torch_ext::batch_norm {
 namespace {
 
 constexpr int kPixelsPerFlush = 256;
+constexpr int kChannelWork = 400;  // between the passes, in operations on an element
 
 struct Strip {
   int64_t image, element, bit;
   int length;
+};
+
+// The strips that a task walks. They are worked out once for all groups, as the divisions would
+// outlast a small plane's arithmetic.
+struct Part {
+  int index;
+  int64_t strips, image, element;  // how many, and where the first starts
+
+  Part(const Problem& p, const Plan& plan, int index) : index(index) {
+    const int64_t per_plane = ceil_div(p.plane, kStripElements);
+    const Share<int64_t> share(ceil_div(p.batch, plan.pixels) * per_plane, plan.parts, index);
+    strips = share.size();
+    image = share.begin / per_plane * plan.pixels;
+    element = share.begin % per_plane * kStripElements;
+  }
 };
 
 // All channels' coefficients, a vector of channels to an entry, once for each pixel of a strip.
@@ -68,12 +84,12 @@ class Task {
 
   const int part, first_channel, channels;
 
-  Task(const Problem& p, const Plan& plan, const Table<T>& table, int64_t index)
-      : part(index % plan.parts),
-        first_channel(index / plan.parts * plan.channels),
+  Task(const Problem& p, const Plan& plan, const Table<T>& table, int group, const Part& own)
+      : part(own.index),
+        first_channel(group * plan.channels),
         channels(std::min(plan.channels, p.channels - first_channel)),
         p_(p),
-        parts_(plan.parts),
+        own_(own),
         pixels_(plan.pixels),
         table_(table) {}
 
@@ -102,16 +118,14 @@ class Task {
 
   template <typename Body>
   INLINE void for_each_strip(Body body) const {
-    const int64_t pitch = 8 * p_.mask_pitch(), per_plane = ceil_div(p_.plane, kStripElements);
-    const Share<int64_t> strips(ceil_div(p_.batch, pixels_) * per_plane, parts_, part);
-    if constexpr (kChannelsLast) {
-      for (int64_t pixel = strips.begin * pixels_; pixel < strips.end * pixels_; pixel += pixels_) {
-        const int length = std::min<int64_t>(pixels_, p_.batch - pixel) * channels;
-        body(Strip{pixel, 0, pixel * pitch + first_channel, length});
-      }
-    } else {
-      int64_t image = strips.begin / per_plane, element = strips.begin % per_plane * kStripElements;
-      for (int64_t left = strips.size(); left > 0; --left) {
+    const int64_t pitch = 8 * p_.mask_pitch();
+    int64_t image = own_.image, element = own_.element;
+    for (int64_t left = own_.strips; left > 0; --left) {
+      if constexpr (kChannelsLast) {
+        const int length = std::min<int64_t>(pixels_, p_.batch - image) * channels;
+        body(Strip{image, 0, image * pitch + first_channel, length});
+        image += pixels_;
+      } else {
         body(Strip{image, element, (image * p_.channels + first_channel) * pitch + element,
                    int(std::min<int64_t>(kStripElements, p_.plane - element))});
         if ((element += kStripElements) >= p_.plane) element = 0, ++image;
@@ -182,19 +196,30 @@ class Task {
     flush();
   }
 
-  // Sums about the median of three of a strip's values, which one outlier cannot spoil.
+  // Sums about the median of three of a strip's values, which one outlier cannot spoil. Short
+  // strips share one such pivot until they add up to a long one.
   void measure_planes(Sums& sums) const {
+    V sum{}, squares{};
+    Scalar shift = 0;
+    int count = 0;
+    const auto flush = [&] {
+      sums +=
+          sums_about<Scalar>(pivot(0), {Scalar(count), shift, lane_sum(sum), lane_sum(squares)});
+      sum = squares = V{}, count = 0;
+    };
     for_each_strip([&](const Strip& strip) {
-      const T* x = start_of(p_.input, strip);
-      const Scalar a = load_one(x), b = load_one(x + strip.length / 2),
-                   c = load_one(x + strip.length - 1);
-      const Scalar shift = std::max(std::min(a, b), std::min(std::max(a, b), c));
-      V sum{}, squares{};
+      if (count + strip.length > kStripElements) flush();
+      if (count == 0) {
+        const T* x = start_of(p_.input, strip);
+        const Scalar a = load_one(x), b = load_one(x + strip.length / 2),
+                     c = load_one(x + strip.length - 1);
+        shift = std::max(std::min(a, b), std::min(std::max(a, b), c));
+      }
       const auto add = [&](int, V x) { sum += x - shift, squares += (x - shift) * (x - shift); };
       read(p_.input, strip, add, splat<V>(shift));
-      sums += sums_about<Scalar>(pivot(0),
-                                 {Scalar(strip.length), shift, lane_sum(sum), lane_sum(squares)});
+      count += strip.length;
     });
+    flush();
   }
 
   Scalar pivot(int channel) const {
@@ -321,7 +346,8 @@ class Task {
   }
 
   const Problem& p_;
-  const int parts_, pixels_;
+  const Part& own_;
+  const int pixels_;
   const Table<T>& table_;
 };
 
@@ -341,11 +367,17 @@ void normalize(const Problem& p, const Plan& plan) {
     table.set(i, p.backward ? channels[i].finish_backward(p, sums, true)
                             : channels[i].finish_forward(p, sums, true));
   };
+  std::vector<Part> parts;
+  for (int i = 0; i < plan.parts; ++i) parts.emplace_back(p, plan, i);
+  const double work = (2.0 * p.count() + kChannelWork) * p.channels;
   const auto for_each_task = [&](const std::function<void(const Work&)>& body) {
-    parallel_for(int64_t(plan.groups) * plan.parts, 2.0 * p.count() * p.channels,
-                 [&](int64_t begin, int64_t end) {
-                   for (int64_t i = begin; i < end; ++i) body(Work(p, plan, table, i));
-                 });
+    parallel_for(int64_t(plan.groups) * plan.parts, work, [&](int64_t begin, int64_t end) {
+      int group = begin / plan.parts, part = begin % plan.parts;
+      for (int64_t i = begin; i < end; ++i) {
+        body(Work(p, plan, table, group, parts[part]));
+        if (++part == plan.parts) part = 0, ++group;
+      }
+    });
   };
 
   // A task that has whole channels applies them at once, while they are in its cache.
