@@ -2,6 +2,7 @@
 
 import math
 import re
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -34,6 +35,9 @@ def run_job(job: list[Case], turn: turns.Turns) -> Figures:
     with timing_on(device):
         with turn.preparing():
             cases = [(workload, prepare(workload, names)) for workload, names in job]
+        if device == "cpu":
+            with turn.alone():
+                return {label_of(workload): time_alternately(steps) for workload, steps in cases}
         # A host can be slow for many seconds, so each process comes back after all the others.
         for _ in range(3):
             with turn.alone():
@@ -45,6 +49,13 @@ def run_job(job: list[Case], turn: turns.Turns) -> Figures:
                     print(*label, found[label], flush=True)
             turn.wait_for_all()
     return found
+
+
+def time_alternately(steps: dict[str, Step]) -> dict[str, dict[str, float]]:
+    """Medians, since a CPU's best step is one that happened to need no fresh pages."""
+    rounds = [[step.wall_time(0.1) for step in steps.values()] for _ in range(31)]
+    medians = map(statistics.median, zip(*rounds, strict=True))
+    return {name: {"wall ms": median} for name, median in zip(steps, medians, strict=True)}
 
 
 def retime_on_host(steps: dict[str, Step], figures: dict[str, dict[str, float]]) -> None:
