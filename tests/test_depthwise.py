@@ -1,6 +1,7 @@
 """What is peculiar to depthwise convolution."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -9,7 +10,7 @@ from expecttest import assert_expected_inline
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.cases.depthwise import TUNED, TYPICAL, Depthwise, DepthwiseByDefinition, conv
+from tests.cases.depthwise import THUMBNAILS, TUNED, TYPICAL, Depthwise, DepthwiseByDefinition, conv
 from tests.checks import (
     DTYPES,
     H100,
@@ -104,6 +105,19 @@ def test_size_one_dimensions_with_odd_strides(device):
     check(conv((64, 6, 1, 1), 3, padding=1), device, torch.bfloat16, layouts)
 
 
+@pytest.mark.parametrize("case", THUMBNAILS, ids=str)
+def test_small_maps_with_pixels_on_four_byte_boundaries(case, device):
+    def shifted(tensor):
+        wider = torch.nn.functional.pad(tensor, (0, 0, 0, 0, 2, 2), value=torch.nan)
+        return channels_last(wider)[:, 2:-2]
+
+    check(case, device, torch.bfloat16, shifted)
+    x, weight = (case.tensors()[name].bfloat16() for name in ("input", "weight"))
+    plan = functools.partial(depthwise.plan, weight=weight, padding="same", limits=H100)
+    assert plan(shifted(x))["kernel"] == "thumbnails"
+    assert plan(shifted(x), backward=True) == plan(channels_last(x), backward=True)
+
+
 def test_odd_strides(device):
     def transposed_crop(tensor):
         return tensor.new_zeros(2, 64, 50)[..., :42].transpose(1, 2)[:, :, None].copy_(tensor)
@@ -112,7 +126,9 @@ def test_odd_strides(device):
 
 
 @pytest.mark.parametrize("layout", DENSE)
-@pytest.mark.parametrize("case", [*TUNED[:12], conv((3, 8, 9, 20), 7, padding=3)], ids=str)
+@pytest.mark.parametrize(
+    "case", [*TUNED[:12], *(conv((3, 8, 9, width), 7, padding=3) for width in (14, 20))], ids=str
+)
 def test_non_finite_values_stay_in_their_windows(case, layout, device):
     arguments = case.arguments(device, torch.bfloat16, DENSE[layout])
     gradient = upstream_gradient(case, arguments).bfloat16()

@@ -237,7 +237,9 @@ Plan plan_thumbnails(const Problem& p, const Layout& layout, const DeviceLimits&
   const auto fits = [](const Axis& axis) {
     return axis.pad == axis.filter / 2 && axis.input > axis.pad && axis.input <= Tile::kLongestSide;
   };
-  if (!layout.pixels || !fits(p.h) || !fits(p.w) || p.is_normed() ||
+  // Unaligned pixels are faster as a mosaic. The channel count decides that and not the addresses,
+  // so that a graph's workspace also serves buffers that are less aligned than it assumed.
+  if (!layout.pixels || p.channels % 8 != 0 || !fits(p.h) || !fits(p.w) || p.is_normed() ||
       !mosaic_uses_mma(size_of(p.dtype), p.h.filter, p.h.stride)) {
     return {};
   }

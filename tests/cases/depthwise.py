@@ -73,7 +73,7 @@ TUNED = [
 ]
 THUMBNAILS = [
     conv((19, 24, 14, 14), 7, padding=3),
-    conv((35, 18, 7, 8), 7, padding=3, bias=False),
+    conv((35, 24, 7, 8), 7, padding=3, bias=False),
     conv((9, 8, 16, 16), 7, padding=3, activation="silu"),
     conv((17, 40, 3, 9), 5, padding=2),
     conv((3, 16, 13, 4), 7, padding=3, activation="relu"),
