@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     Sums sums{};
     if (phases.reduces) {
       if constexpr (kBackward) share_coefficients(channel.saved(p));
-      kBackward&& kWhole ? given.specialize<kBackward>(reduce) : reduce(given);
+      (kBackward && kWhole) ? given.specialize<kBackward>(reduce) : reduce(given);
       if (!kBackward && applies && p.residual) ring.start_down(fetch_for_apply);
       if (!kBackward && in_charge) scratch.pivots()[threadIdx.x] = channel.pivot(p);
       sums = passes.sum_threads(scratch);

@@ -47,7 +47,9 @@ cudaError_t try_launch(bool is_cooperative, const Device& device, const Grid& gr
     return attributes[count++].val;
   };
   if (is_cooperative) add(cudaLaunchAttributeCooperative).cooperative = 1;
-  if (grid.overlaps_previous && device.limits.capability >= 90) {
+  // No driver before CUDA 13's has been seen to take both attributes.
+  const bool may_overlap = !is_cooperative || CUDART_VERSION >= 13000;
+  if (grid.overlaps_previous && may_overlap && device.limits.capability >= 90) {
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
         1;
   }

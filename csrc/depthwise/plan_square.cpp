@@ -1,5 +1,4 @@
-// The plans of the kernels that stage 3x3, 5x5 and 7x7 filters' rows: mosaic, thumbnails and
-// planes.
+// Plans for 3x3, 5x5 and 7x7 filters whose rows are staged: the mosaic, thumbnails and planes.
 #include <bit>
 #include <climits>
 #include <cmath>

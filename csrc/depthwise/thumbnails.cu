@@ -205,7 +205,8 @@ DEVICE void convolve(const Problem& p, const Plan& plan, BandConvolution<T, K> c
       convolution.step_over_zeros(sums), words += Tile::kRowBytes, store();
     }
   };
-  !kBackward&& p.activation ? finish_walk(std::true_type{}) : finish_walk(std::false_type{});
+  if (!kBackward && p.activation) return finish_walk(std::true_type{});
+  finish_walk(std::false_type{});
 }
 
 // One load takes a row of the output gradient, and the row of the input half a filter further down.
@@ -280,9 +281,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 3)
       correlate<T, K>(p, plan, slot, octet, p.partial_sums<float>(block.partial, channel));
       __syncwarp();
     }
-    if (convolves) {
-      convolve<T, K, kBackward>(p, plan, filter.convolution(), slot, octet, watch);
-    }
+    if (convolves) convolve<T, K, kBackward>(p, plan, filter.convolution(), slot, octet, watch);
   }
   if (correlates) admit_next_kernel();
   if (!convolves) return;
