@@ -52,10 +52,11 @@ def run_job(job: list[Case], turn: turns.Turns) -> Figures:
 
 
 def time_alternately(steps: dict[str, Step]) -> dict[str, dict[str, float]]:
-    """Medians, since a CPU's best step is one that happened to need no fresh pages."""
-    rounds = [[step.wall_time(0.1) for step in steps.values()] for _ in range(31)]
-    medians = map(statistics.median, zip(*rounds, strict=True))
-    return {name: {"wall ms": median} for name, median in zip(steps, medians, strict=True)}
+    """Geometric means, whose ratio is that of neighbouring steps however the host drifts."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for name in [*steps, *reversed(steps)] * 16:
+        times[name].append(steps[name].wall_time(0.1))
+    return {name: {"wall ms": statistics.geometric_mean(own)} for name, own in times.items()}
 
 
 def retime_on_host(steps: dict[str, Step], figures: dict[str, dict[str, float]]) -> None:
