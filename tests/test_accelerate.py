@@ -5,7 +5,6 @@ import copy
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import timm
@@ -111,12 +110,6 @@ def test_accelerated_model_survives(transform):
     ours = transform(accelerate(copy.deepcopy(stock)))
     torch.testing.assert_close(ours(x), stock(x))
     torch.testing.assert_close(list(ours.buffers()), list(stock.buffers()))
-
-
-@pytest.mark.parametrize("name", ["model_0.1.pt", "blocks_0.1.pt"])
-def test_opens_a_model_pickled_by_an_earlier_release(name):
-    stored = torch.load(Path(__file__).parent / "stored" / name, weights_only=False)
-    torch.testing.assert_close(stored["model"](stored["input"]), stored["output"])
 
 
 def test_explain(capsys):

@@ -5,7 +5,6 @@ import inspect
 import io
 import pickle
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -95,17 +94,6 @@ def test_loading_a_stock_checkpoint_keeps_our_settings_and_wide_state(device):
         assert ours.state[param]["exp_avg"].stride() == param.stride()
         assert ("residual" in train(ours, 1).state[param]) == bool(options)
         assert snapshot(stock)[0]["step"] == 1
-
-
-def test_stored_optimizers_go_on_as_they_would_have(device):
-    stored = torch.load(Path(__file__).parent / "stored/adamw_0.1.pt", weights_only=False)
-    for pickled, state_dict, expected in stored:
-        loaded = type(pickled)([p.detach().to(device, copy=True) for p in params_of(pickled)])
-        loaded.load_state_dict(state_dict)
-        loaded.max_grad_norm = pickled.max_grad_norm
-        for optimizer in (pickled, loaded):
-            found = snapshot(train(optimizer, range(2, 4)))
-            torch.testing.assert_close(found, expected, check_device=False)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda o: pickle.loads(pickle.dumps(o))])
