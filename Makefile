@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
+# What `make build` compiles: `native` for this machine alone, or `all`.
+BUILD := $(or $(TORCH_EXT_BUILD),native)
+
 SOURCES := $(shell find csrc -type f)
 
 # Small cases of every kernel, in aligned and unaligned layouts.
@@ -18,7 +21,7 @@ in_variant = $(2) python setup.py -q build --build-base build/$(1)-objects --bui
 
 .PHONY: build demo test test-sm80 test-install sanitize-cpu sanitize-cuda lint format bench clean
 
-build: build/.built
+build: build/.built-$(BUILD)
 
 demo: build
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -74,7 +77,7 @@ clean:
 
 # ninja decides which objects are stale. The stamp dates from the start, so an edit made during a
 # build counts as new. The egg-info lets torch.compile find the backend from this folder.
-build/.built: .venv/.ready setup.py pyproject.toml $(SOURCES)
-	mkdir -p build && touch $@.started
-	$(BIN)/python setup.py egg_info build_ext --inplace
+build/.built-$(BUILD): .venv/.ready setup.py pyproject.toml $(SOURCES)
+	mkdir -p build && rm -f build/.built-* && touch $@.started
+	TORCH_EXT_BUILD=$(BUILD) $(BIN)/python setup.py egg_info build_ext --inplace
 	mv $@.started $@

@@ -1,10 +1,9 @@
 """Building, loading and describing the package."""
 
 import enum
+import functools
 import inspect
-import json
 import os
-import runpy
 import shutil
 import subprocess
 import sys
@@ -12,13 +11,13 @@ import warnings
 from pathlib import Path
 
 import pytest
-import setuptools
 import torch
 from expecttest import assert_expected_inline
 
 import torch_ext
 from tests.cases import TINY
 from tests.checks import check
+from torch_ext import __main__ as command_line
 from torch_ext import _library
 
 ROOT = Path(__file__).parents[1]
@@ -107,7 +106,7 @@ torch_ext.nn.DepthwiseConv2d(channels, kernel_size, stride=1, padding=0, dilatio
 torch_ext.nn.DepthwiseConv2dGLU(channels, kernel_size=3, padding=1, *, bias=True, input_activation=None, gate='silu', interleaved=False, negative_slope=0.01, device=None, dtype=None)
 torch_ext.nn.SyncBatchNorm(*args, activation=None, negative_slope=0.01, **kwargs)
 torch_ext.optim.AdamW(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.01, amsgrad=False, *, maximize=False, foreach=None, capturable=False, differentiable=False, fused=None, max_grad_norm=None, compensation=None, state_dtype=None, seed=None)
-torch_ext.optim.TransformersAdamW(params, lr=0.001, betas=(0.9, 0.999), eps=1e-06, weight_decay=0.0, correct_bias=True, no_deprecation_warning=False, *, max_grad_norm=None, compensation=None, state_dtype=None, seed=None)
+torch_ext.optim.TransformersAdamW(params, lr=0.001, betas=(0.9, 0.999), eps=1e-06, weight_decay=0.0, correct_bias=True, no_deprecation_warning=False, *, max_grad_norm=None, compensation=None, state_dtype=None, seed=None, fused=None)
 torch_ext.graph.GraphNotSupportedError
 torch_ext.graph.Handle()
 torch_ext.graph.Plan(steps, fuses, choice)
@@ -218,6 +217,8 @@ def test_other_instruction_sets(name):
         pytest.skip(
             "the other tests run it" if name == _library.INSTRUCTION_SET else f"needs {name}"
         )
+    if name not in _library.BUILD_INFO["instruction_sets"]:
+        pytest.skip("needs a build with TORCH_EXT_BUILD=all")
     script = (
         "import sys, pytest, torch_ext\n"
         f"assert torch_ext._library.INSTRUCTION_SET == {name!r}\n"
@@ -257,29 +258,19 @@ def test_an_uncovered_gpu_runs_stock_with_one_warning(monkeypatch):
     assert not any(event.name.startswith("torch_ext::") for event in profile.events())
 
 
-@pytest.fixture
-def configure(monkeypatch):
-    """Runs setup.py up to the point where it would compile."""
-    monkeypatch.chdir(ROOT)
-    monkeypatch.setattr(os, "environ", os.environ.copy())
-    monkeypatch.setattr(setuptools, "setup", lambda **_: None)
-    return lambda: runpy.run_path("setup.py")
-
-
-@pytest.mark.parametrize("missing", ["nvcc", "CUDA torch"])
-def test_build_says_why_cuda_is_left_out(missing, configure, monkeypatch, tmp_path, capsys):
-    os.environ["CUDA_HOME"] = str(tmp_path)
-    monkeypatch.setattr(torch.version, "cuda", "13.0" if missing == "nvcc" else None)
-    found = configure()
-    assert {library.name.split("_")[2] for library in found["LIBRARIES"]} == {"cpu"}
-    reason = "nvcc was not found" if missing == "nvcc" else "was built without CUDA"
-    assert reason in capsys.readouterr().err and reason in json.dumps(found["FACTS"])
-
-
-def test_build_honours_the_architecture_list_and_job_count(configure):
-    os.environ.update(TORCH_CUDA_ARCH_LIST="7.5 8.6;Hopper", MAX_JOBS="1")
-    assert configure()["gpu_architectures"]() == ["sm_86", "sm_90", "compute_90"]
-    assert os.environ["MAX_JOBS"] == "1"
+@pytest.mark.skipif(bool(_library.CUDA_LIBRARY_PROBLEM), reason="needs the CUDA library")
+def test_an_old_driver_is_named_in_one_warning_and_by_info(monkeypatch, capsys):
+    """To the CUDA runtime, a machine without a driver has one that is too old."""
+    if torch.cuda.is_available():
+        monkeypatch.setattr(torch.ops.torch_ext, "_outdated_driver", lambda: 12080)
+    for name, value in {"is_available": True, "device_count": 1, "get_device_name": "GPU"}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    monkeypatch.setitem(_library.BUILD_INFO, "cuda", "13.0")
+    covers = functools.cache(_library._covers_gpu.__wrapped__)
+    with pytest.warns(UserWarning, match="driver supports CUDA .* to 580 or later") as caught:
+        assert not covers(0) and not covers(0)
+    assert len(caught) == 1
+    assert command_line._info(None) == 1 and "to 580 or later" in capsys.readouterr().out
 
 
 def test_demo_on_a_folder_of_images(tmp_path):

@@ -72,6 +72,30 @@ def test_the_cases_reach_every_size_of_cluster():
     assert (points, norms) == ({1, 2, 4, 8, "workspace"}, {1, 2, 4, 8})
 
 
+@pytest.mark.parametrize("largest", [1, 2, 4])
+def test_no_cluster_is_larger_than_the_device_allows(largest):
+    limits, sizes = (*H100[:3], largest), set()
+    for side in range(4, 120, 5):
+        x, weight = torch.empty(1, 8, side, side), torch.empty(8, 1, 3, 3)
+        norm = norm_ops.plan(x, limits=limits)
+        points = depthwise_ops.plan(x, weight, 1, 1, backward=True, limits=limits)
+        sizes |= {norm["parts"]} if norm["kernel"] == "small" else set()
+        sizes |= set() if points["workspace_bytes"] else {points["slots"]}
+    assert max(sizes) == largest
+
+
+@pytest.mark.cuda
+def test_the_device_is_asked_for_its_clusters():
+    *_, capability, largest = torch.ops.torch_ext._cuda_limits(0)
+    assert largest in ((1, 2, 4, 8) if capability >= 90 else (1,))
+    assert (
+        largest == 8
+        or "MIG" in (name := torch.cuda.get_device_name())
+        or " H" not in name
+        or capability < 90
+    )
+
+
 def test_plans():
     lines = []
     for shape in [(1, 180, 14, 14), (1, 24, 56, 56), (8, 57, 28, 28), (64, 57, 28, 28)]:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 _PACKAGE = Path(__file__).parent
+_INSTRUCTION_SETS = "avx512", "avx2", "baseline"
+_FIRST_DRIVERS = {"12": 525, "13": 580}  # that run each major release of CUDA
 _REBUILD = "run `pip install --no-build-isolation --force-reinstall --no-deps .` in the source tree"
 
 
@@ -27,9 +29,10 @@ def _load(name: str) -> None:
 
 
 def _choose_instruction_set() -> str:
-    """Follows PyTorch's own choice, which ATEN_CPU_CAPABILITY can lower."""
+    """The widest that was built, up to PyTorch's choice, which ATEN_CPU_CAPABILITY can lower."""
     capability: str = torch.backends.cpu.get_cpu_capability().lower()
-    return capability if capability in ("avx2", "avx512") else "baseline"
+    usable = _INSTRUCTION_SETS[_INSTRUCTION_SETS.index(capability) if "avx" in capability else -1 :]
+    return next((one for one in usable if one in BUILD_INFO.get("instruction_sets", ())), usable[0])
 
 
 def _read_build_info() -> dict[str, Any]:
@@ -51,16 +54,29 @@ def _load_cuda() -> str | None:
     return None
 
 
-INSTRUCTION_SET = _choose_instruction_set()
 BUILD_INFO = _read_build_info()
+INSTRUCTION_SET = _choose_instruction_set()
 _load(f"_cpu_{INSTRUCTION_SET}")
 CUDA_LIBRARY_PROBLEM = _load_cuda()
+
+
+def _driver_problem(supported: int) -> str:
+    built = BUILD_INFO["cuda"]
+    needed = _FIRST_DRIVERS.get(built.partition(".")[0])
+    return (
+        f"The NVIDIA driver supports CUDA {supported // 1000}.{supported % 1000 // 10}, and the "
+        f"kernels were built with CUDA {built}. Update the driver"
+        f"{f' to {needed} or later' if needed else ''}, or set CUDA_HOME to a toolkit that it "
+        f"supports and {_REBUILD}."
+    )
 
 
 def gpu_problem(index: int) -> str | None:
     """Why our kernels cannot run on a GPU, with the fix; None if they can."""
     if CUDA_LIBRARY_PROBLEM is not None:
         return CUDA_LIBRARY_PROBLEM
+    if (supported := torch.ops.torch_ext._outdated_driver()) >= 0:
+        return _driver_problem(supported)
     error = torch.ops.torch_ext._cuda_problem(index)
     if not error:
         return None

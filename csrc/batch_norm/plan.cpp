@@ -169,7 +169,7 @@ Plan plan_small(const Problem& p, const DeviceLimits& limits) {
 
   // Each place of a block's channels costs a sector, so a block takes more channels while the GPU
   // stays busy. Long channels are then shared by a cluster.
-  const int count = p.count(), most_parts = count > kMostThreads / 2 ? limits.largest_cluster() : 1;
+  const int count = p.count(), most_parts = count > kMostThreads / 2 ? limits.largest_cluster : 1;
   const auto fits = [&](int lanes) {
     return lanes * count <= most_parts * kMostThreads * kMostHeldValues;
   };

@@ -14,11 +14,9 @@ struct DeviceLimits {
   int multiprocessors = 0;
   int shared_per_block = 0;  // bytes
   int capability = 0;        // of the code that runs: 90 for sm_90
+  int largest_cluster = 1;   // blocks that run at once and can read each other's shared memory
 
   bool is_gpu() const { return multiprocessors > 0; }
-
-  // The blocks of a cluster run at the same time, and can read each other's shared memory.
-  int largest_cluster() const { return capability >= 90 ? kLargestCluster : 1; }
 
   // Blocks that the whole GPU runs at once, if registers allow `most` on each multiprocessor.
   int resident_blocks(int shared_bytes, int most) const {

@@ -6,11 +6,11 @@ DeviceLimits Request::limits_of(const Device& device) const {
   if (!limits || limits->empty()) return device.limits;
   const Ints& given = *limits;
   const auto is_sane = [](int64_t value) { return value > 0 && value < (1 << 20); };
-  if (given.size() != 3 || !std::ranges::all_of(given, is_sane)) {
-    fail("plan", "expected limits as [multiprocessors, shared bytes, capability], got ",
+  if (given.size() != 4 || !std::ranges::all_of(given, is_sane)) {
+    fail("plan", "expected limits as [multiprocessors, shared bytes, capability, cluster], got ",
          Listed{given});
   }
-  return {int(given[0]), int(given[1]), int(given[2])};
+  return {int(given[0]), int(given[1]), int(given[2]), std::min<int>(given[3], kLargestCluster)};
 }
 
 void* Request::scratch(int64_t bytes, std::initializer_list<const Argument*> operands) const {

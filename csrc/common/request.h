@@ -11,8 +11,7 @@ struct Request {
   OptionalTensor workspace;
   int64_t choice = 0;  // of the plan: 0 is the cost model's first, and too high is its last
 
-  // Only for planning: [multiprocessors, shared bytes, capability], or none for the tensors'
-  // device.
+  // Only for planning: the numbers of DeviceLimits, or none for the tensors' device.
   std::optional<Ints> limits;
 
   bool only_plans() const { return limits.has_value(); }

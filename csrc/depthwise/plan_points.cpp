@@ -84,7 +84,7 @@ Plan plan_points(const Problem& p, const DeviceLimits& limits) {
                   elements * p.taps() <= kSmallProducts;
   const bool clusters = plan.is_small && p.needs_parameter_gradients();
   (clusters ? tile_for_clusters : tile_for_occupancy)(plan, p, points, limits);
-  plan.is_clustered = plan.slots <= (clusters ? limits.largest_cluster() : 1);
+  plan.is_clustered = plan.slots <= (clusters ? limits.largest_cluster : 1);
   plan.partials = plan.is_clustered ? 0 : plan.slots;
   plan.blocks = int64_t(plan.channel_groups) * plan.slots;
   plan.shared_bytes = filter_bytes(plan.channels, filter) * (1 + p.backward * plan.threads / 32);

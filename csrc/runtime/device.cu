@@ -1,3 +1,4 @@
+#include <bit>
 #include <cstdlib>
 #include <mutex>
 #include <vector>
@@ -9,6 +10,19 @@ namespace torch_ext {
 namespace {
 
 __global__ void probe() {}
+
+// A cluster must fit in one group of multiprocessors, and a small GPU or a MIG slice has small
+// groups. This asks for blocks that take a whole multiprocessor each, as the largest do.
+int largest_cluster(int shared_bytes) {
+  check_cuda(
+      cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  const cudaLaunchConfig_t config{.gridDim = dim3(kLargestCluster),
+                                  .blockDim = dim3(1024),
+                                  .dynamicSmemBytes = size_t(shared_bytes)};
+  int blocks;
+  check_cuda(cudaOccupancyMaxPotentialClusterSize(&blocks, probe, &config));
+  return std::bit_floor(unsigned(std::clamp(blocks, 1, kLargestCluster)));
+}
 
 // For the current device.
 DeviceLimits read_limits(int index) {
@@ -27,7 +41,9 @@ DeviceLimits read_limits(int index) {
   // A new GPU may be running code that was compiled for an older one.
   cudaFuncAttributes compiled;
   check_cuda(cudaFuncGetAttributes(&compiled, probe));
-  return {attribute(cudaDevAttrMultiProcessorCount), shared, compiled.ptxVersion};
+  const bool has_clusters = compiled.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch);
+  return {attribute(cudaDevAttrMultiProcessorCount), shared, compiled.ptxVersion,
+          has_clusters ? largest_cluster(shared) : 1};
 }
 
 }  // namespace
@@ -35,6 +51,14 @@ DeviceLimits read_limits(int index) {
 int gpu_count() {
   int count;
   return cudaGetDeviceCount(&count) == cudaSuccess ? count : (cudaGetLastError(), 0);
+}
+
+int64_t outdated_driver() {
+  int count, release = 0;
+  const bool is_outdated = cudaGetDeviceCount(&count) == cudaErrorInsufficientDriver;
+  cudaDriverGetVersion(&release);
+  cudaGetLastError();
+  return is_outdated ? release : -1;
 }
 
 const DeviceLimits& cuda_limits(int index) {

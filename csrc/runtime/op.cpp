@@ -39,7 +39,8 @@ std::string cuda_problem(int64_t device) {
 Ints limits_of(int64_t device) {
   const torch::stable::accelerator::DeviceGuard guard(checked_gpu(device));
   const DeviceLimits& limits = cuda_limits(device);
-  return {limits.multiprocessors, limits.shared_per_block, limits.capability};
+  return {limits.multiprocessors, limits.shared_per_block, limits.capability,
+          limits.largest_cluster};
 }
 
 int64_t gpu_at(int64_t address) { return gpu_holding(reinterpret_cast<const void*>(address)); }
@@ -48,12 +49,14 @@ int64_t gpu_at(int64_t address) { return gpu_holding(reinterpret_cast<const void
 
 STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def("_cuda_problem(int device) -> str");
+  library.def("_outdated_driver() -> int");
   library.def("_cuda_limits(int device) -> int[]");
   library.def("_gpu_at(int address) -> int");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(torch_ext, CompositeExplicitAutograd, library) {
   library.impl("_cuda_problem", TORCH_BOX(&cuda_problem));
+  library.impl("_outdated_driver", TORCH_BOX(&outdated_driver));
   library.impl("_cuda_limits", TORCH_BOX(&limits_of));
   library.impl("_gpu_at", TORCH_BOX(&gpu_at));
 }
