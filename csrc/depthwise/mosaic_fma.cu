@@ -219,7 +219,7 @@ __global__ void __maxnreg__(MosaicFma(sizeof(T), K, S, false).registers)
 
   if (!kNormed || !p.moments) return;
   admit_next_kernel();
-  tallies.write(p, block.partial, block.first_channel, plan.channels, shared.norm, shared.ring);
+  tallies.write(p, block.partial, block.first_channel, plan.channels, shared.ring);
 }
 
 // All three gradients in one pass over the input, the output gradient and the input gradient.
@@ -282,7 +282,7 @@ __global__ void __maxnreg__(MosaicFma(sizeof(T), K, S, true).registers)
 
   if (kNormed || p.needs_parameter_gradients()) admit_next_kernel();
   if constexpr (kNormed) {
-    tallies.write(p, block.partial, block.first_channel, plan.channels, shared.norm, shared.ring);
+    tallies.write(p, block.partial, block.first_channel, plan.channels, shared.ring);
   }
   if (!p.needs_parameter_gradients()) return;
   walker.write_partial(p, block.partial, block.first_channel, plan.channels, plan.mosaic.strips,

@@ -24,13 +24,10 @@ DEVICE void with_known_kind(const Activation& activation, Body body) {
   }
 }
 
-// The norm before the convolution, for kCount adjacent channels. A 16-bit input is too coarse to
-// lose anything if its mean is folded into the bias, which saves an instruction an element.
+// The norm before the convolution, for kCount adjacent channels.
 template <typename T, int kCount>
 class InputNorm {
  public:
-  static constexpr bool kFoldsMean = sizeof(T) == 2;
-
   // Fills a block's table: its scales, then its biases, then its means.
   DEVICE static void stage(const Problem& p, int first_channel, int channels, float* table) {
     for (int i = threadIdx.x; i < channels; i += blockDim.x) {
@@ -38,8 +35,7 @@ class InputNorm {
       if (p.before && first_channel + i < p.channels) {
         norm = read_norm<T>(p.before, first_channel + i);
       }
-      table[i] = norm.scale, table[2 * channels + i] = norm.mean;
-      table[channels + i] = kFoldsMean ? fmaf(-norm.mean, norm.scale, norm.bias) : norm.bias;
+      table[i] = norm.scale, table[channels + i] = norm.bias, table[2 * channels + i] = norm.mean;
     }
   }
 
@@ -48,11 +44,11 @@ class InputNorm {
     UNROLL for (int i = 0; i < kCount; i += kPack) {
       Pack<float, kPack>::load(entry + i).to(scale_ + i);
       Pack<float, kPack>::load(entry + channels + i).to(bias_ + i);
-      if (!kFoldsMean) Pack<float, kPack>::load(entry + 2 * channels + i).to(mean_ + i);
+      Pack<float, kPack>::load(entry + 2 * channels + i).to(mean_ + i);
     }
   }
 
-  DEVICE float centre(float x, int i) const { return kFoldsMean ? x : x - mean_[i]; }
+  DEVICE float centre(float x, int i) const { return x - mean_[i]; }
   DEVICE float normalize(float centred, int i) const { return fmaf(centred, scale_[i], bias_[i]); }
 
   // Normalises and activates 16 bytes in place. Clamps take two 16-bit elements at once.
@@ -122,7 +118,7 @@ class Tallies {
 
   // Adds up the block's strips. Threads lie across its channels first.
   DEVICE void write(const Problem& p, int partial, int first_channel, int channels,
-                    const float* table, char* scratch) const {
+                    char* scratch) const {
     auto* const parked = reinterpret_cast<Tally<float>*>(scratch);
     __syncthreads();
     UNROLL for (int v = 0; v < V; ++v) {
@@ -135,9 +131,6 @@ class Tallies {
     for (int entry = i; entry < blockDim.x * V; entry += channels) {
       const Tally<float> one = parked[entry];
       total += {one.count, one.pivot, one.first, one.second};
-    }
-    if (p.backward && InputNorm<T, V>::kFoldsMean) {
-      total.second -= total.first * table[2 * channels + i];
     }
     p.tallies[int64_t(partial) * p.channels + first_channel + i] = total;
   }
