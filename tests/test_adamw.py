@@ -48,24 +48,23 @@ def either_route(request, monkeypatch):
 )
 def test_pytorchs_formula(options, dtype, device, either_route):
     options = {"betas": (0.9, 0.9), **options} if dtype is FP16 else options  # or v underflows
-    exact, stock = (train(stock_adamw(make_params(dtype=t), **options), 4) for t in (FP64, dtype))
     with poisoned_allocations():
-        assert_follows(train(AdamW(make_params(device, dtype), **options), 4), exact, stock)
+        ours = train(AdamW(make_params(device, dtype), **options), 4)
+    assert_follows(ours, train(stock_adamw(make_params(dtype=FP64), **options), 4, like=ours))
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32, FP64], ids=short)
 @pytest.mark.parametrize("correct_bias", [True, False])
 def test_transformers_formula(correct_bias, dtype, device, either_route):
-    def run(kind, device, dtype, **options):
+    def run(kind, device, dtype, like=None, **options):
         optimizer = kind(make_params(device, dtype), lr=0.25, weight_decay=1.0, **options)
-        return train(optimizer, 3, scale=2.0**-17)
+        return train(optimizer, 3, like=like, scale=2.0**-17)
 
-    exact, stock = (
-        run(TransformersByDefinition, "cpu", t, correct_bias=correct_bias) for t in (FP64, dtype)
-    )
-    assert_follows(run(TransformersAdamW, device, dtype, correct_bias=correct_bias), exact, stock)
+    ours = run(TransformersAdamW, device, dtype, correct_bias=correct_bias)
+    exact = run(TransformersByDefinition, "cpu", FP64, ours, correct_bias=correct_bias)
+    assert_follows(ours, exact)
     with pytest.raises(AssertionError, match="param"):
-        assert_follows(run(AdamW, device, dtype, eps=1e-6), exact, stock)
+        assert_follows(run(AdamW, device, dtype, eps=1e-6), exact)
 
 
 @pytest.mark.parametrize("state_dtype", [BF16, FP16, FP32], ids=short)
@@ -73,7 +72,7 @@ def test_transformers_formula(correct_bias, dtype, device, either_route):
 def test_state_dtype(dtype, state_dtype, device):
     options = {"lr": 0.05, "betas": (0.5, 0.75), "amsgrad": True}
     ours = train(AdamW(make_params(device, dtype), state_dtype=state_dtype, **options), 1)
-    assert_follows(ours, train(stock_adamw(make_params(dtype=FP64), **options), 1))
+    assert_follows(ours, train(stock_adamw(make_params(dtype=FP64), **options), 1, like=ours))
     assert {t.dtype for s in ours.state.values() for n, t in s.items() if n != "step"} == {
         state_dtype
     }
@@ -87,10 +86,9 @@ def test_clipping_over_groups_and_dtypes(limit, device, either_route):
             for i, dtype in enumerate(dtypes)
         ]
 
-    exact = train(stock_adamw(groups("cpu", [FP64] * 3)), 2, clip=limit)
     with poisoned_allocations():
         ours = train(AdamW(groups(device, [FP32, BF16, FP32]), max_grad_norm=limit), 2)
-    assert_follows(ours, exact)
+    assert_follows(ours, train(stock_adamw(groups("cpu", [FP64] * 3)), 2, limit, like=ours))
 
     expected = make_params(dtype=FP64)
     give_gradients(expected := expected + make_params(dtype=FP64) + make_params(dtype=FP64), 1)
@@ -112,14 +110,37 @@ def test_a_nan_gradient_reaches_its_element_or_through_the_norm_all(device):
 def test_parameters_and_gradients_in_any_layout(layout, dtype, device):
     shapes, other = [(3, 4, 5, 6), (2, 8, 33, 17)], LAYOUTS[layout]
     options = {"lr": 0.05, "eps": 1e-3, "amsgrad": True}
-    exact = train(stock_adamw(make_params("cpu", FP64, shapes), **options), 2, clip=1)
     for of_params, of_grads in [(other, other), (other, torch.clone), (channels_last, other)]:
         params = make_params(device, dtype, shapes, of_params)
         gaps = [p.untyped_storage() for p in params]
         gaps = [torch.empty(0, dtype=dtype, device=device).set_(storage) for storage in gaps]
         before = [gap.isnan().sum() for gap in gaps]
-        assert_follows(train(AdamW(params, max_grad_norm=1, **options), 2, layout=of_grads), exact)
+        ours = train(AdamW(params, max_grad_norm=1, **options), 2, layout=of_grads)
+        exact = stock_adamw(make_params("cpu", FP64, shapes), **options)
+        assert_follows(ours, train(exact, 2, clip=1, like=ours))
         assert [gap.isnan().sum() for gap in gaps] == before
+
+
+@pytest.mark.parametrize("decay", [0, 0.01, 0.5])
+@pytest.mark.parametrize("kind", [AdamW, TransformersAdamW])
+@pytest.mark.parametrize(
+    "dtype, compensation",
+    [
+        *((one, None) for one in DTYPES),
+        (BF16, "kahan"),
+        (FP16, "kahan"),
+        (BF16, "stochastic"),
+        (FP16, "stochastic"),
+    ],
+)
+def test_infinite_parameters_stay_infinite(dtype, compensation, kind, decay, device):
+    mask = torch.tensor([0, -math.inf, math.inf] * 23, dtype=dtype, device=device)
+    expected, mask.grad = mask.clone(), torch.zeros_like(mask)
+    optimizer = kind([mask], weight_decay=decay, compensation=compensation)
+    for _ in range(3):
+        optimizer.step()
+    assert torch.equal(mask, expected)
+    assert all(value.isfinite().all() for value in optimizer.state[mask].values())
 
 
 def test_transposed_and_expanded_gradients(device):
@@ -189,9 +210,9 @@ def test_two_billion_elements():
 )
 def test_any_step(shapes, dtype, layouts, options, clip, device):
     steps = 1 if dtype is BF16 else 3
-    exact = train(stock_adamw(make_params("cpu", FP64, shapes), **options), steps, clip)
     ours = AdamW(make_params(device, dtype, shapes, layouts[0]), max_grad_norm=clip, **options)
-    assert_follows(train(ours, steps, layout=layouts[1]), exact)
+    exact = stock_adamw(make_params("cpu", FP64, shapes), **options)
+    assert_follows(train(ours, steps, layout=layouts[1]), train(exact, steps, clip, like=ours))
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=short)
@@ -356,7 +377,7 @@ def test_bad_lists_raise_before_anything_is_written(device):
         attempt(4, lambda given: [given[4][0]]),
         attempt(4, zeros(2)),
         attempt(4, zeros(dtype=FP64)),
-        attempt(lr=-1.0),
+        attempt(lr=math.inf),
         attempt(lr=torch.ones(2)),
         attempt(beta2=1.0),
         attempt(eps=math.nan),
@@ -379,7 +400,7 @@ RuntimeError: torch_ext.adamw: expected exp_avg of parameter 1 not to overlap it
 RuntimeError: torch_ext.adamw: expected step of parameter 0 to have memory of its own, got memory that overlaps step of parameter 1
 RuntimeError: torch_ext.adamw: expected step of parameter 1 of shape [], got [2]
 RuntimeError: torch_ext.adamw: expected step of parameter 1 to be float32, got float64
-RuntimeError: torch_ext.adamw: expected lr in [0, inf), got -1
+RuntimeError: torch_ext.adamw: expected a finite lr, got inf
 RuntimeError: torch_ext.adamw: expected lr to hold one number, got shape [2]
 RuntimeError: torch_ext.adamw: expected beta2 in [0, 1), got 1
 RuntimeError: torch_ext.adamw: expected eps in [0, inf), got nan

@@ -1,8 +1,10 @@
 """The optimizers in training loops: checkpoints, scalers, graphs, the compiler and ranks."""
 
 import copy
+import functools
 import inspect
 import io
+import itertools
 import pickle
 import warnings
 
@@ -128,7 +130,7 @@ def test_schedulers_hooks_closures_new_groups_and_missing_gradients(device):
 
     (exact, expected), (ours, events) = run(stock_adamw, "cpu", FP64), run(AdamW, device, FP32)
     assert events == expected
-    assert_follows(ours, exact)
+    assert_follows(ours, exact, make_params(dtype=FP64))
 
 
 @pytest.mark.parametrize("where", ["cpu", "beside"])
@@ -163,6 +165,49 @@ def test_grad_scaler(clipping, device):
     step(2, overflows=True)
     assert_same(snapshot(ours), before)
     assert scaler.get_scale() == 512
+
+
+@pytest.mark.parametrize("kind", [AdamW, TransformersAdamW])
+def test_unfused_leaves_unscaling_to_lightning_and_skipping_to_accelerate(kind, device):
+    from accelerate import Accelerator
+    from accelerate.optimizer import AcceleratedOptimizer
+    from lightning.pytorch.plugins import MixedPrecision
+
+    Accelerator(cpu=True)
+    params, scaler = make_params(device), torch.amp.GradScaler(device, init_scale=1024)
+    optimizer = kind(params, fused=False)
+    scaler.scale(params[1])
+    give_gradients(params, 0)
+    MixedPrecision("16-mixed", device, scaler).clip_gradients(optimizer, 0.5)
+    assert torch.nn.utils.get_total_norm([param.grad for param in params]) <= 0.501
+
+    wrapped = AcceleratedOptimizer(optimizer, False, scaler)
+    for overflows in (False, True):
+        give_gradients(params, 0, scale=torch.inf if overflows else 1024)
+        wrapped.step()
+        assert wrapped.step_was_skipped == overflows
+    assert snapshot(optimizer)[0]["step"] == 1
+
+
+def test_schedules_that_overshoot_zero(device):
+    optimizers = AdamW(make_params(device)), stock_adamw(make_params(dtype=FP64))
+    for optimizer in optimizers:
+        for index, lr in enumerate([0.1, -1e-9, -1e-3]):
+            optimizer.param_groups[0].update(lr=lr, weight_decay=lr)
+            train(optimizer, [index])
+    assert_follows(*optimizers)
+
+
+@pytest.mark.parametrize("is_loaded", [True, False])
+@pytest.mark.parametrize("counter", [torch.Tensor.long, torch.Tensor.double, int])
+def test_step_counters_of_any_type(counter, is_loaded, device):
+    ours = train(AdamW(make_params(device), lr=0.1), 2)
+    saved = ours.state_dict()
+    for state in (saved["state"] if is_loaded else ours.state).values():
+        state["step"] = counter(state["step"].cpu())
+    if is_loaded:
+        ours.load_state_dict(saved)
+    assert_follows(train(ours, [2]), train(stock_adamw(make_params(dtype=FP64), lr=0.1), 3))
 
 
 @pytest.mark.cuda
@@ -377,8 +422,9 @@ def test_training_on_digits_follows_stocks_loss_curve(device):
 
 
 def run_rank(rank, store, device):
+    from torch.distributed import fsdp
     from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.optim import ZeroRedundancyOptimizer
 
     dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
     batches = noise(3, 2, 8, 64, seed=0).to(device)
@@ -406,13 +452,13 @@ def run_rank(rank, store, device):
         dist.all_gather_object(ranks, snapshot(ours))
         assert_same(*ranks)
         if compensation is None:
-            assert_follows(ours, exact)
+            assert_follows(ours, exact, list(small_network(device).parameters()))
 
     # The second rank's shard of the one-row layer is empty. The first bias is not sharded.
     model = small_network(device)
     model[0].bias.register_hook(lambda gradient: (dist.all_reduce(gradient), gradient / 2)[1])
     mesh = DeviceMesh.from_group(dist.group.WORLD, device)
-    fully_shard(model, mesh=mesh, ignored_params={model[0].bias})
+    fsdp.fully_shard(model, mesh=mesh, ignored_params={model[0].bias})
     first, second = (AdamW(model.parameters(), max_grad_norm=0.1, **options) for _ in range(2))
     fit(model, first, batches[:2, rank])
     second.load_state_dict(first.state_dict())
@@ -425,6 +471,33 @@ def run_rank(rank, store, device):
                 expected.tensor_split([-(-len(expected) // 2)])[rank],
             )
         assert_close(shard, expected)
+
+    # FSDP1's shards are plain tensors. With `use_orig_params`, a rank has none of some parameters.
+    for strategy, is_original in itertools.product(("FULL_SHARD", "NO_SHARD"), (False, True)):
+        model = fsdp.FullyShardedDataParallel(
+            small_network(device),
+            sharding_strategy=fsdp.ShardingStrategy[strategy],
+            device_id=batches.device,
+            use_orig_params=is_original,
+        )
+        ours = AdamW(model.parameters(), max_grad_norm=0.1, **options)
+        fit(model, ours, batches[:, rank])
+        assert_close(ours.grad_norm, norm)
+        with torch.no_grad():
+            assert_close(model(batches[0, 0]), whole(batches[0, 0]))
+        if is_original and strategy == "FULL_SHARD":
+            last = AdamW(model.module[-1].parameters(), max_grad_norm=0.1)
+            model(batches[0, rank]).sum().backward()
+            last.step()
+            assert last.grad_norm > 0
+
+    for kind, given in [
+        (AdamW, {"max_grad_norm": 1}),
+        (functools.partial(AdamW, max_grad_norm=1), {}),
+    ]:
+        with pytest.raises(ValueError, match="clip_grad_norm_"):
+            ZeroRedundancyOptimizer(whole.parameters(), kind, **given)
+    ZeroRedundancyOptimizer(whole.parameters(), AdamW).step()
     dist.destroy_process_group()
 
 

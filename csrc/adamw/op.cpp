@@ -33,29 +33,35 @@ std::vector<Record> read_records(const char* name, const std::vector<Word>& word
 
 Hyperparameters read_group(const GroupNumbers& numbers, const GroupOptions& options,
                            const Tensors& scalars, const Argument& beside) {
-  const auto read = [&](const char* name, double number, int64_t position, double least,
-                        double bound) {
+  const auto number = [&](const char* name, double value, int64_t position) {
     if (position >= int64_t(scalars.size())) {
       fail(kOp, "expected a tensor for ", name, ", got none");
     }
-    const Number scalar = position < 0
-                              ? Number{number}
-                              : Argument(kOp, name, scalars[position]).number_beside(beside);
-    if (!(scalar.value >= least && scalar.value < bound)) {
-      fail(kOp, "expected ", name, " in [0, ", bound, "), got ", scalar.value);
+    if (position < 0) return Number{value};
+    return Argument(kOp, name, scalars[position]).number_beside(beside);
+  };
+  const auto bounded = [&](const char* name, double value, int64_t position, double bound) {
+    const Number found = number(name, value, position);
+    if (!(found.value >= 0 && found.value < bound)) {
+      fail(kOp, "expected ", name, " in [0, ", bound, "), got ", found.value);
     }
-    return scalar;
+    return found;
+  };
+  // A schedule that ends at zero may overshoot it, which stock lets pass.
+  const auto scheduled = [&](const char* name, double value, int64_t position) {
+    const Number found = number(name, value, position);
+    if (!std::isfinite(found.value)) fail(kOp, "expected a finite ", name, ", got ", found.value);
+    return found;
   };
   if (uint64_t(options.formula) > 2 || uint64_t(options.compensation) > 2) {
     fail(kOp, "expected a formula and a compensation from 0 to 2, got ", options.formula, " and ",
          options.compensation);
   }
-  constexpr double kLeastLr = -1e-12;  // a schedule that ends at zero may overshoot by a rounding
-  return {read("lr", numbers.lr, options.lr, kLeastLr, INFINITY),
-          read("beta1", numbers.beta1, options.beta1, 0, 1),
-          read("beta2", numbers.beta2, options.beta2, 0, 1),
-          read("eps", numbers.eps, -1, 0, INFINITY).value,
-          read("weight_decay", numbers.weight_decay, -1, 0, INFINITY).value,
+  return {scheduled("lr", numbers.lr, options.lr),
+          bounded("beta1", numbers.beta1, options.beta1, 1),
+          bounded("beta2", numbers.beta2, options.beta2, 1),
+          bounded("eps", numbers.eps, -1, INFINITY).value,
+          scheduled("weight_decay", numbers.weight_decay, -1).value,
           Formula(options.formula),
           bool(options.maximize),
           options.compensation != GroupOptions::none};

@@ -138,7 +138,10 @@ KERNEL_CODE void update(const Coefficients<Acc<T>>& c, const Arrays& arrays, V (
   const auto greater = [](V old, V now) { return old != old ? old : old > now ? old : now; };
   const V square = arrays.of[kMaxExpAvgSq] ? greater(x[kMaxExpAvgSq], x[kExpAvgSq]) : x[kExpAvgSq];
   const V direction = x[kExpAvg] * reciprocal(square_root(square) * c.root_scale + c.eps);
-  const V before = x[kParam], change = before * -c.decay - direction * c.step_size;
+  // An infinite parameter, such as a mask, must not meet its own negative.
+  const auto if_finite = [](V value, V result) { return value - value == V{} ? result : V{}; };
+  const V before = x[kParam];
+  const V change = if_finite(before, before) * -c.decay - direction * c.step_size;
   x[kParam] = before + change;
 
   if constexpr (kDithers && (sizeof(T) == 2 || sizeof(S) == 2)) {
@@ -149,7 +152,7 @@ KERNEL_CODE void update(const Coefficients<Acc<T>>& c, const Arrays& arrays, V (
       // Kahan's sum: what the parameter cannot hold is owed to it at the next step.
       const V owed = change + x[kResidual];
       x[kParam] = rounded<T>(before + owed);
-      x[kResidual] = dither<T>(owed - (x[kParam] - before), more);
+      x[kResidual] = dither<T>(if_finite(x[kParam], owed - (x[kParam] - before)), more);
     } else {
       x[kParam] = dither<T>(x[kParam], more);
     }

@@ -51,12 +51,19 @@ def params_of(optimizer):
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def train(optimizer, steps, clip=None, **gradients):
+def train(optimizer, steps, clip=None, like=None, **gradients):
+    """After each step, everything is rounded to its dtype in the optimizer `like`."""
+    params = params_of(optimizer)
+    vars(optimizer).setdefault("start", [param.detach().clone() for param in params])
     for step in range(steps) if isinstance(steps, int) else steps:
-        give_gradients(params_of(optimizer), step, **gradients)
+        give_gradients(params, step, **gradients)
         if clip is not None:
-            torch.nn.utils.clip_grad_norm_(params_of(optimizer), clip)
+            torch.nn.utils.clip_grad_norm_(params, clip)
         optimizer.step()
+        for param, model in zip(params, snapshot(like), strict=True) if like else ():
+            for name, value in ({"param": param} | optimizer.state[param]).items():
+                if name != "step":
+                    value.data.copy_(value.to(model[name].dtype))
     return optimizer
 
 
@@ -73,16 +80,20 @@ def assert_same(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0, check_device=False, equal_nan=True)
 
 
-def assert_follows(ours, exact, stock=None):
-    """Compares every parameter and all state, element by element."""
-    found, expected = snapshot(ours), snapshot(exact)
-    errors = snapshot(stock) if stock else [{}] * len(found)
-    for mine, wanted, theirs in zip(found, expected, errors, strict=True):
+def assert_follows(ours, exact, start=None):
+    """Compares all state element by element, and each parameter's change since its `start`."""
+    start = exact.start if start is None else start
+    for mine, wanted, first in zip(snapshot(ours), snapshot(exact), start, strict=True):
         assert mine.keys() == wanted.keys()
-        assert mine.pop("step", None) == wanted.pop("step", None)
+        steps = mine.pop("step", 0)
+        assert steps == wanted.pop("step", 0)
+        param, expected = mine.pop("param"), wanted.pop("param")
+        # In 16 bits `exact` is rounded as it goes, and may take the other neighbour at a step.
+        places = torch.finfo(param.dtype).eps * (max(int(steps), 1) if param.itemsize > 2 else 1)
+        slack = places * torch.maximum(expected.abs(), first.abs())
+        change = param.to(expected) - first
+        assert_close(
+            change, expected - first, name="change of param", dtype=param.dtype, slack=slack
+        )
         for name in wanted:
-            # Moments of small gradients would pass any test that is absolute.
-            size = wanted[name].abs().max().item() if wanted[name].numel() else 1
-            unit = 2.0 ** -math.floor(math.log2(size)) if 0 < size < 1 and name != "param" else 1
-            reference = theirs[name] * unit if name in theirs else None
-            assert_close(mine[name] * unit, wanted[name] * unit, reference, name)
+            assert_close(mine[name], wanted[name], name=name)

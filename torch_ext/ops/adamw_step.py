@@ -1,32 +1,40 @@
-"""Takes an AdamW step over any mix of parameters: devices, complex numbers and DTensor shards."""
+"""Takes an AdamW step over any mix of parameters: devices, complex numbers and shards."""
 
 import itertools
-import sys
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from torch_ext._library import covers
-from torch_ext.ops import adamw_group, dispatch
+from torch_ext.ops import adamw_group, adamw_shards, dispatch
 from torch_ext.ops.adamw_group import COMPENSATIONS, FORMULAS, Group, Scaling
-
-# A device, and the process groups over which the tensors there are sharded.
-Place = tuple[torch.device, tuple[Any, ...]]
+from torch_ext.ops.adamw_shards import Place, local
 
 
-def step(groups: Sequence[Group], scaling: Scaling, differentiable: bool = False) -> Tensor | None:
-    """Updates every parameter, or raises and updates none. Returns the norm if it clips."""
+def step(
+    groups: Sequence[Group],
+    scaling: Scaling,
+    differentiable: bool = False,
+    listed: Sequence[Tensor] = (),
+) -> Tensor | None:
+    """Updates every parameter, or raises and updates none. Returns the norm if it clips.
+
+    `listed` also has the parameters without a gradient here, whose other shards may have one.
+    """
     params = [*itertools.chain.from_iterable(group.params for group in groups)]
-    if not params:
+    listed = listed or params
+    spans_ranks = scaling.max_grad_norm is not None and adamw_shards.has_flat_shards(listed)
+    if not (params or spans_ranks):
         return None
-    first = params[0]
+    first = (params or listed)[0]
     norm_dtype = torch.promote_types(first.dtype.to_real(), torch.float32)
-    if differentiable or not covers(first) or any(map(_is_dtensor, set(map(type, params)))):
-        norm = _step_in_places(groups, scaling, norm_dtype, differentiable)
+    has_dtensors = any(map(adamw_shards.is_dtensor, set(map(type, params))))
+    if differentiable or spans_ranks or has_dtensors or not covers(first):
+        places = _split_by_place(groups, scaling, listed if spans_ranks else ())
+        norm = _step_in_places(places, scaling, norm_dtype, differentiable)
     else:
         # The op looks at every tensor before it writes, and in a fraction of Python's time.
         norm = None if scaling.max_grad_norm is None else first.new_empty((), dtype=norm_dtype)
@@ -36,7 +44,7 @@ def step(groups: Sequence[Group], scaling: Scaling, differentiable: bool = False
             _expect_dense_gradients(groups)
             if all(param.device == first.device and not param.is_complex() for param in params):
                 raise
-            norm = _step_in_places(groups, scaling, norm_dtype, differentiable)
+            norm = _step_in_places(_split_by_place(groups, scaling), scaling, norm_dtype, False)
     torch.autograd.graph.increment_version(params)
     return norm
 
@@ -110,7 +118,7 @@ def _run_kernels(
         [value if value.is_cpu else value.to(device) for value in scalars],
         numbers,
         options,
-        *(None if value is None else _local(value).to(device) for value in scaling[:2]),
+        *(None if value is None else local(value).to(device) for value in scaling[:2]),
         norm,
         scaling.max_grad_norm or 0.0,
         measures,
@@ -119,13 +127,15 @@ def _run_kernels(
 
 
 def _step_in_places(
-    groups: Sequence[Group], scaling: Scaling, norm_dtype: torch.dtype, differentiable: bool
+    places: Mapping[Place, list[Group]],
+    scaling: Scaling,
+    norm_dtype: torch.dtype,
+    differentiable: bool,
 ) -> Tensor | None:
     """Checks every place, then measures every place, and only then updates any."""
-    _expect_dense_gradients(groups)
-    places = _split_by_place(groups)
     is_ours = {
-        place: not differentiable and covers(parts[0].params[0]) for place, parts in places.items()
+        place: bool(parts) and not differentiable and covers(parts[0].params[0])
+        for place, parts in places.items()
     }
     for place, parts in places.items():
         if not is_ours[place]:
@@ -136,70 +146,42 @@ def _step_in_places(
 
     norm = None
     for place, parts in places.items() if scaling.max_grad_norm is not None else ():
-        device, process_groups = place
+        share = torch.zeros((), dtype=norm_dtype, device=place.device)
         if is_ours[place]:
-            share = torch.empty((), dtype=norm_dtype, device=device)
             _run_kernels(parts, scaling, share, measures=True)
-        else:
+        elif parts:
             share = adamw_group.stock_norm(parts, scaling, norm_dtype)
-        for process_group in process_groups:
-            share = share.square()
-            dist.all_reduce(share, group=process_group)
-            share = share.sqrt()
+        share = adamw_shards.norm_over_ranks(share, place)
         norm = share if norm is None else torch.hypot(norm, share.to(norm.device))
 
     for place, parts in places.items():
         if is_ours[place]:
-            _run_kernels(parts, scaling, None if norm is None else norm.to(place[0]), updates=True)
+            _run_kernels(
+                parts, scaling, None if norm is None else norm.to(place.device), updates=True
+            )
         else:
             for group in parts:
                 adamw_group.stock_update(group, scaling, norm)
     return norm
 
 
-def _split_by_place(groups: Sequence[Group]) -> dict[Place, list[Group]]:
+def _split_by_place(
+    groups: Sequence[Group], scaling: Scaling, listed: Sequence[Tensor] = ()
+) -> dict[Place, list[Group]]:
     """Groups of local, real tensors, in an order that is the same on every rank."""
-    places: dict[Place, list[Group]] = {}
+    _expect_dense_gradients(groups)
+    clips = scaling.max_grad_norm is not None
+    places: dict[Place, list[Group]] = {adamw_shards.place_of(one, clips): [] for one in listed}
     for group in groups:
-        own_places = [_place_of(param) for param in group.params]
-        local = group._replace(
-            params=[_local(param) for param in group.params],
-            grads=list(map(_local_gradient, group.params, group.grads)),
-            states=[{name: _local(value) for name, value in own.items()} for own in group.states],
+        own_places = [adamw_shards.place_of(param, clips) for param in group.params]
+        here = group._replace(
+            params=[local(param) for param in group.params],
+            grads=list(map(adamw_shards.local_gradient, group.params, group.grads)),
+            states=[{name: local(value) for name, value in own.items()} for own in group.states],
         )
         for place in dict.fromkeys(own_places):
-            places.setdefault(place, []).append(local.select([own == place for own in own_places]))
+            places.setdefault(place, []).append(here.select([own == place for own in own_places]))
     return places
-
-
-def _is_dtensor(kind: type) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and so seldom there
-    return module is not None and issubclass(kind, module.DTensor)
-
-
-def _place_of(param: Any) -> Place:
-    if not _is_dtensor(type(param)):
-        return param.device, ()
-    if any(placement.is_partial() for placement in param.placements):
-        raise RuntimeError(
-            f"torch_ext.adamw: expected sharded or replicated parameters, got {param.placements}"
-        )
-    sharded = [d for d, placement in enumerate(param.placements) if not placement.is_replicate()]
-    return param.device, tuple(map(param.device_mesh.get_group, sharded))
-
-
-def _local(value: Any) -> Any:
-    if _is_dtensor(type(value)):
-        value = value.to_local()
-    if isinstance(value, Tensor) and value.is_complex():
-        value = torch.view_as_real(value)
-    return value
-
-
-def _local_gradient(param: Any, grad: Any) -> Any:
-    if _is_dtensor(type(param)) and grad.placements != param.placements:
-        grad = grad.redistribute(placements=param.placements)
-    return _local(grad.resolve_conj() if grad.is_complex() else grad)
 
 
 def _fake(*arguments: Any) -> None:

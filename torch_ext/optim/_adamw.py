@@ -1,5 +1,7 @@
 """The two AdamW optimizers."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from operator import attrgetter, is_
 from typing import Any
@@ -9,7 +11,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
-from torch_ext.ops import adamw_step
+from torch_ext.ops import adamw_shards, adamw_step
 from torch_ext.ops.adamw_group import Group, Scaling
 from torch_ext.optim import _settings, _state
 
@@ -17,15 +19,20 @@ _grad_of = attrgetter("grad")
 
 
 class _Base(torch.optim.Optimizer):
-    _step_supports_amp_scaling = True  # a GradScaler then sets `grad_scale` and `found_inf`
-
     max_grad_norm: float | None
     grad_norm: Tensor | None = None
+    _has_one_ranks_share = False
+
+    @functools.cached_property
+    def _step_supports_amp_scaling(self) -> bool:
+        """If so, a GradScaler sets `grad_scale` and `found_inf`, and leaves the rest to us."""
+        return self.defaults.get("fused") is not False
 
     def _initialize(
         self, params: ParamsT, defaults: dict[str, Any], max_grad_norm: float | None, **extras: Any
     ) -> None:
-        _settings.check_max_grad_norm(max_grad_norm)
+        self._has_one_ranks_share = adamw_shards.is_within_zero_redundancy()
+        _settings.check_max_grad_norm(max_grad_norm, self._has_one_ranks_share)
         self.max_grad_norm = max_grad_norm
         # Unless they are used, our own settings stay out of the groups and so of the state dict.
         defaults |= {name: value for name, value in extras.items() if value is not None}
@@ -53,12 +60,21 @@ class _Base(torch.optim.Optimizer):
     # learning rate.
     @_disable_dynamo
     def _update(self) -> None:
+        if self._has_one_ranks_share:
+            _settings.check_max_grad_norm(self.max_grad_norm, True)
         differentiable = self.defaults.get("differentiable", False)
         scaler = vars(self).get("grad_scale"), vars(self).get("found_inf")
+        scaling = Scaling(*scaler, self.max_grad_norm)
+        listed = [*itertools.chain.from_iterable(group["params"] for group in self.param_groups)]
         with torch.set_grad_enabled(differentiable):
-            self.grad_norm = adamw_step.step(
-                self._groups_with_gradients(), Scaling(*scaler, self.max_grad_norm), differentiable
-            )
+            groups = self._groups_with_gradients()
+            try:
+                self.grad_norm = adamw_step.step(groups, scaling, differentiable, listed)
+            except RuntimeError:
+                # Looking at every counter first would slow every step.
+                if not _state.convert_counters(self.state):
+                    raise
+                self.grad_norm = adamw_step.step(groups, scaling, differentiable, listed)
 
     def _groups_with_gradients(self) -> list[Group]:
         # A tensor's hash is Python, so states are taken in their own order wherever that fits.
@@ -99,9 +115,10 @@ class _Base(torch.optim.Optimizer):
 class AdamW(_Base, torch.optim.AdamW):
     """`torch.optim.AdamW`, with its arguments, results and state dict.
 
-    `foreach`, `fused` and `capturable` are only recorded: the step is always fused and capturable.
+    `foreach` and `capturable` are only recorded: the step is always one op, and capturable.
 
     Args:
+        fused: if False, a GradScaler unscales the gradients and skips steps itself.
         max_grad_norm: clips by the norm of all gradients together, and leaves that norm in
             `grad_norm`. The gradients themselves are not changed.
         compensation: "kahan" or "stochastic", to keep updates that 16 bits would round away.
@@ -166,6 +183,7 @@ class TransformersAdamW(_Base):
         compensation: str | None = None,
         state_dtype: torch.dtype | None = None,
         seed: int | None = None,
+        fused: bool | None = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -175,7 +193,7 @@ class TransformersAdamW(_Base):
             "correct_bias": correct_bias,
         }
         extras = {"compensation": compensation, "state_dtype": state_dtype, "seed": seed}
-        self._initialize(params, defaults, max_grad_norm, **extras)
+        self._initialize(params, defaults, max_grad_norm, **extras, fused=fused)
 
     def _formula(self, group: dict[str, Any]) -> str:
         return "transformers" if group["correct_bias"] else "transformers_uncorrected"

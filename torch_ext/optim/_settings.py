@@ -39,6 +39,12 @@ def check(settings: Mapping[str, Any]) -> None:
         _reject("max_grad_norm for the whole optimizer", "one for a parameter group")
 
 
-def check_max_grad_norm(value: Any) -> None:
+def check_max_grad_norm(value: Any, has_one_ranks_share: bool) -> None:
+    if value is not None and has_one_ranks_share:
+        raise ValueError(
+            "torch_ext.adamw: expected no max_grad_norm under ZeroRedundancyOptimizer, which shows "
+            f"each rank only its own parameters, got {value!r}; call "
+            "torch.nn.utils.clip_grad_norm_(model.parameters(), ...) before each step"
+        )
     if value is not None and not (isinstance(value, Real) and float(value) > 0):
         _reject("max_grad_norm to be None or a positive number", value)

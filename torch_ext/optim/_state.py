@@ -1,6 +1,7 @@
 """Makes, saves and loads the tensors that AdamW keeps for each parameter."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -43,6 +44,19 @@ def complete(
         for name in (*_MOMENTS, "residual"):
             if name in missing:
                 state[name] = torch.zeros_like(param, dtype=dtype if name in _MOMENTS else None)
+
+
+def convert_counters(states: Mapping[Tensor, dict[str, Any]]) -> bool:
+    """Makes fp32 tensors of counters that were assigned, not loaded. False if there were none."""
+    converts = False
+    for param, state in states.items():
+        step: Any = state.get("step")
+        is_tensor = isinstance(step, Tensor) and step.numel() == 1
+        if isinstance(step, Real) or (
+            is_tensor and (step.dtype, step.device) != (torch.float32, param.device)
+        ):
+            state["step"], converts = _counter(step, param), True
+    return converts
 
 
 def place_counters(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
@@ -102,6 +116,9 @@ def _convert(
             )
         dtype = _moment_dtype(settings, param, saved["exp_avg_sq"]) if name in _MOMENTS else None
         state[name] = torch.empty_like(param, dtype=dtype).copy_(saved[name].detach())
-    counter = torch.as_tensor(saved["step"]).detach().reshape(())
-    state["step"] = counter.to(param.device, torch.float32, copy=True)
+    state["step"] = _counter(saved["step"], param)
     return state
+
+
+def _counter(value: Any, param: Tensor) -> Tensor:
+    return torch.as_tensor(value).detach().reshape(()).to(param.device, torch.float32, copy=True)
