@@ -2,8 +2,10 @@
 
 import gc
 import importlib
+import itertools
 import json
 import re
+import sys
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -264,6 +266,31 @@ def test_opens_a_graph_stored_in_format_1():
     assert_close(*rig.run(), expected_of(rig))
 
 
+@pytest.mark.parametrize("declares_uids", [False, True])
+def test_building_takes_steps_in_proportion_to_the_nodes(declares_uids):
+    def lines_run(count):
+        lines = itertools.count()
+
+        def trace(frame, event, argument):
+            next(lines)
+            return trace if "torch_ext" in frame.f_code.co_filename else None
+
+        graph = cudnn.pygraph(io_data_type=cudnn.data_type.FLOAT, device="cpu")
+        uids = range(2 * count, count, -1) if declares_uids else [None] * count
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            inputs = [graph.tensor([2, 4], uid=uid) for uid in uids]
+            for total in [graph.add(x, x) for x in inputs]:
+                graph.relu(total).set_output(True)
+            graph.build()
+        finally:
+            sys.settrace(previous)
+        return next(lines)
+
+    assert lines_run(300) < 10.2 * lines_run(30)
+
+
 def test_bad_graphs():
     def build(make, **keywords):
         graph = cudnn.pygraph(io_data_type=cudnn.data_type.FLOAT, device="cpu", **keywords)
@@ -292,7 +319,7 @@ def test_bad_graphs():
         lambda g, x, t: g.batchnorm(x, t([4]), t([4]), epsilon=t([2])),
         lambda g, x, t: g.batchnorm(x, t([4]), t([4]), epsilon=-1),
         lambda g, x, t: g.adamw([x], [x, x], [x], [x]) or x,
-        lambda g, x, t: g.adamw(*(t([3]) for _ in range(4)), lr=-1) or x,
+        lambda g, x, t: g.adamw(*(t([3]) for _ in range(4)), lr=torch.inf) or x,
         lambda g, x, t: (g.relu(x), x)[1],
     ]
     messages = [message_of(lambda case=case: build(case)) for case in cases]
@@ -318,7 +345,7 @@ ValueError: torch_ext.graph: node 'batchnorm_0' (batchnorm): expected scale of d
 ValueError: torch_ext.graph: node 'batchnorm_0' (batchnorm): expected epsilon of one element, got dim [2]
 GraphNotSupportedError: torch_ext.graph: node 'batchnorm_0' (batchnorm): expected eps of 0 or more, got -1
 ValueError: torch_ext.graph: node 'adamw_0' (adamw): expected 1 tensors in grads, got 2
-GraphNotSupportedError: torch_ext.graph: node 'adamw_0' (adamw): expected lr in [0, inf), got -1
+GraphNotSupportedError: torch_ext.graph: node 'adamw_0' (adamw): expected a finite lr, got inf
 ValueError: torch_ext.graph: expected a result with set_output(True), or an adamw node, got neither""",
     )
 

@@ -255,6 +255,34 @@ def test_a_weight_is_read_before_the_update_that_follows(device):
     assert_close(rig.pack[weight], w - 0.5 * gradient.sign())
 
 
+@pytest.mark.parametrize("reads_it", [True, False])
+def test_nothing_is_fused_past_a_write_to_its_input(reads_it, device):
+    rig = Rig(device)
+    image, weight, other = rig.image(2, 4, 5, 5), rig.image(4, 1, 3, 3), rig.image(2, 4, 5, 5)
+    graph, (x, w), kept = rig.graph, rig.exact(image, weight), rig.pack[image].clone()
+    convolved = graph.conv_fprop(image, weight)
+    doubled = graph.add(*[image if reads_it else other] * 2)
+    y = rig.build(doubled, graph.relu(convolved)).outputs[1]
+    for index in range(graph.get_execution_plan_count()):
+        graph.select_plan(index)
+        rig.pack |= {doubled: rig.pack[image].copy_(kept), y: rig.poisoned(y)}
+        graph.execute(rig.pack, rig.workspace())
+        assert_close(rig.pack[y], F.conv2d(x, w, groups=4).relu())
+
+
+def test_running_statistics_are_written_before_a_later_reader(device):
+    rig = Rig(device)
+    image, (scale, shift, mean, var) = rig.image(2, 4, 5, 5), map(rig.vector, [4] * 4)
+    graph = rig.graph
+    y, _, _, next_mean, _ = graph.batchnorm(image, scale, shift, mean, var)
+    hidden = graph.identity(mean)
+    rig.build(next_mean, graph.relu(y), seen := graph.identity(hidden)).run()
+    for index in range(graph.get_execution_plan_count()):
+        graph.select_plan(index)
+        graph.execute(rig.pack | {next_mean: rig.pack[mean]}, rig.workspace())
+        assert torch.equal(rig.pack[seen], rig.pack[mean])
+
+
 def test_other_chains_run_through_the_workspace(device):
     rig = Rig(
         device,

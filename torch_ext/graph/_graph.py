@@ -350,13 +350,14 @@ class pygraph(Nodes):
 
     def _assign_uids(self) -> None:
         taken: dict[int | None, GraphTensor] = {}
+        used = {one.get_uid() for one in self._tensors}
+        unused = (uid for uid in itertools.count(1) if uid not in used)
         for one in sorted(self._tensors, key=lambda one: one._declared.uid is None):
             if one.get_uid() in taken:
                 if one._declared.uid is not None or one._is_frozen:
                     got = f"{one.get_uid()}, as {taken[one.get_uid()]} has"
                     raise ValueError(expected("a uid of its own", got, one))
-                used = {other.get_uid() for other in self._tensors}
-                one._inferred.uid = next(uid for uid in itertools.count(1) if uid not in used)
+                one._inferred.uid = next(unused)
             taken[one.get_uid()] = one
 
     def _find_device(self) -> torch.device:

@@ -1,5 +1,6 @@
 """Finds the runs of nodes that one kernel can take."""
 
+import bisect
 import collections
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -52,7 +53,7 @@ def live_nodes(nodes: Sequence[Node]) -> list[Node]:
     live: list[Node] = []
     needed: set[tensor] = set()
     for node in reversed(nodes):
-        if node.kind == "adamw" or any(one._is_output or one in needed for one in node.outputs):
+        if _writes_buffers(node) or not needed.isdisjoint(node.outputs):
             live.append(node)
             needed.update(node.operands())
     return live[::-1]
@@ -62,7 +63,7 @@ class Grouping:
     """`groups` are in an order in which they can run: each where its last node stands."""
 
     def __init__(self, nodes: Sequence[Node], fuses: bool) -> None:
-        self._nodes = list(nodes)
+        self._nodes = nodes
         self._place = {node: place for place, node in enumerate(nodes)}
         self._makers = {output: node for node in nodes for output in node.outputs}
         self._readers: dict[tensor, list[Node]] = collections.defaultdict(list)
@@ -70,6 +71,7 @@ class Grouping:
             for operand in node.operands():
                 self._readers[operand].append(node)
         self._taken: set[Node] = set()
+        self._writers = [place for place, node in enumerate(nodes) if _writes_buffers(node)]
 
         groups = []
         # A norm's backward claims nodes before it, and every other kernel nodes after it.
@@ -145,7 +147,7 @@ class Grouping:
         if group.result is None or group.result._is_output or len(self._readers[group.result]) != 1:
             return None
         (node,) = self._readers[group.result]
-        return node if node not in self._taken and self._can_wait(group.main, node) else None
+        return node if node not in self._taken and self._can_wait(group, group.main, node) else None
 
     def _leader(self, group: Group, result: tensor, may_be_output: bool = False) -> Node | None:
         """The node that makes `result` for one reader alone, if it can wait for the group."""
@@ -153,9 +155,23 @@ class Grouping:
         if node is None or node in self._taken or len(self._readers[result]) != 1:
             return None
         is_free = may_be_output or not result._is_output
-        return node if is_free and self._can_wait(node, group.main) else None
+        return node if is_free and self._can_wait(group, node, group.main) else None
 
-    def _can_wait(self, node: Node, later: Node) -> bool:
-        side_results = set(node.outputs[1:])
-        passed = self._nodes[self._place[node] + 1 : self._place[later] + 1]
-        return not any(one.kind == "adamw" or side_results & {*one.operands()} for one in passed)
+    def _can_wait(self, group: Group, node: Node, later: Node) -> bool:
+        """Whether `node` may run in the place of `later`, whatever buffers are bound.
+
+        Any two tensors may share a buffer, so no write to one moves, and nothing moves past it.
+        """
+        start, end = self._place[node], self._place[later]
+        own = [place for one in group.nodes if start < (place := self._place[one]) < end]
+        if _writes_buffers(node) and len(own) < end - start - 1:
+            return False
+        writers = bisect.bisect_left(self._writers, end) - bisect.bisect_right(self._writers, start)
+        if writers > sum(map(_writes_buffers, (self._nodes[place] for place in own))):
+            return False
+        readers = (reader for result in node.outputs[1:] for reader in self._readers[result])
+        return all(self._place[reader] > end for reader in readers)
+
+
+def _writes_buffers(node: Node) -> bool:
+    return node.kind == "adamw" or any(one._is_output for one in node.outputs)

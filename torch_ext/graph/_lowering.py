@@ -51,7 +51,6 @@ class Lowering:
         self.steps: list[Step] = []
         self._target, self._choice = target, choice
         self._views: dict[tensor, View] = {}
-        self._stand_in = functools.cache(_memory.stand_in)
         self._grouping = Grouping(nodes, fuses)
         for group in self._grouping.groups:
             self._begin(group)
@@ -338,10 +337,12 @@ class Lowering:
             self._copy(source, target, "out")
 
     def _emit(self, label: str, op: str, arguments: list[Any], writes: Sequence[View] = ()) -> None:
+        stand_in = functools.cache(_memory.stand_in)
+
         def tensor_of(view: View) -> Tensor:
             held = view.memory.held
             is_known = held is not None and held.is_cpu
-            return view.of(held if is_known else self._stand_in(view.memory))  # type: ignore[arg-type]
+            return view.of(held if is_known else stand_in(view.memory))  # type: ignore[arg-type]
 
         describe = getattr(torch.ops.torch_ext, f"{op}_plan")
         try:

@@ -1,5 +1,7 @@
 """One way to run a graph: its steps, and where their temporaries lie in the workspace."""
 
+import bisect
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,17 +39,44 @@ def memories_of(step: Step) -> list[Memory]:
 
 def _lay_out(steps: Sequence[Step]) -> int:
     """Gives each temporary the first gap that is free for as long as it is in use."""
-    last_use = {memory: index for index, step in enumerate(steps) for memory in memories_of(step)}
-    live: list[Memory] = []
-    size = 0
-    for index, step in enumerate(steps):
-        live = [memory for memory in live if last_use[memory] >= index]
-        for memory in memories_of(step):
-            if not memory.is_temporary or memory in live or memory.size == 0:
-                continue
-            for other in sorted(live, key=lambda other: other.offset):
-                if memory.offset + memory.size > other.offset:
-                    memory.offset = -(-(other.offset + other.size) // _ALIGNMENT) * _ALIGNMENT
-            live.append(memory)
-            size = max(size, memory.offset + memory.size)
-    return size
+    uses = [
+        [one for one in dict.fromkeys(memories_of(step)) if one.is_temporary and one.size]
+        for step in steps
+    ]
+    last_use = {memory: index for index, memories in enumerate(uses) for memory in memories}
+    gaps, placed = _Gaps(), set()
+    for index, memories in enumerate(uses):
+        for memory in memories:
+            if memory not in placed:
+                memory.offset = gaps.take(memory.size)
+                placed.add(memory)
+        for memory in memories:
+            if last_use[memory] == index:
+                gaps.give_back(memory.offset, memory.size)
+    return max((memory.offset + memory.size for memory in placed), default=0)
+
+
+class _Gaps:
+    """The free stretches of a workspace, in order. The last has no end."""
+
+    def __init__(self) -> None:
+        self._gaps = [range(sys.maxsize)]
+
+    def take(self, size: int) -> int:
+        index, gap = next((i, gap) for i, gap in enumerate(self._gaps) if len(gap) >= size)
+        rest = gap[_aligned(size) :]
+        self._gaps[index : index + 1] = [rest] if rest else []
+        return gap.start
+
+    def give_back(self, start: int, size: int) -> None:
+        gaps, stop = self._gaps, start + _aligned(size)
+        first = last = bisect.bisect(gaps, start, key=lambda gap: gap.start)
+        if gaps[last].start == stop:
+            stop, last = gaps[last].stop, last + 1
+        if first and gaps[first - 1].stop == start:
+            start, first = gaps[first - 1].start, first - 1
+        gaps[first:last] = [range(start, stop)]
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
