@@ -25,6 +25,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     torch.utils.deterministic.fill_uninitialized_memory = not config.getoption("--no-poison")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(config.rootpath / ".pytest_cache/inductor")
     config.addinivalue_line("markers", "cuda: needs a CUDA GPU")
 
 

@@ -91,13 +91,17 @@ def step(model, x):
     return output.clone(), [gradient.clone() for gradient in gradients], [*model.buffers()]
 
 
+def settings_of_inductor():
+    return torch._inductor.config.get_config_copy() | {"unsafe_marked_cacheable_functions": None}
+
+
 @pytest.mark.parametrize("layout", DENSE)
 def test_trains_as_stock_at_any_batch_size(layout, device):
     stock = network().to(device)
     ours = copy.deepcopy(stock)
     ours = torch_ext.accelerate(ours) if layout == "contiguous" else ours
     compiled = torch.compile(ours, backend="torch_ext", fullgraph=True)
-    config = torch._inductor.config.get_config_copy()
+    config = settings_of_inductor()
     for batch in (3, 5):
         x = DENSE[layout](noise(batch, 8, 10, 10, seed=batch).to(device, torch.float32))
         torch._dynamo.mark_dynamic(x, 0)
@@ -106,7 +110,7 @@ def test_trains_as_stock_at_any_batch_size(layout, device):
             found = step(compiled, x)
         torch.testing.assert_close(found, step(stock, x), rtol=1e-4, atol=1e-4)
     assert called["_depthwise_normed_backward"] == (device == "cpu" or layout == "channels_last")
-    assert torch._inductor.config.get_config_copy() == config
+    assert settings_of_inductor() == config
 
 
 def test_inference_under_autocast_with_every_size_dynamic(device):
@@ -141,6 +145,42 @@ def test_a_view_of_the_result_still_works():
     function = torch.compile(lambda x: conv(x.mT).view(2, -1), backend="torch_ext")
     with torch.no_grad():
         torch.testing.assert_close(function(x), conv(x.mT).reshape(2, -1))
+
+
+class Subsampling(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = torch.nn.Conv2d(8, 8, 3, 2, 1), torch.nn.BatchNorm2d(8)
+
+    def forward(self, x):
+        return torch.relu(self.norm(self.conv(x)) + x[:, :, ::2, ::2])
+
+
+def test_a_slice_between_a_norm_and_its_sum():
+    found = rewritten(Subsampling(), channels_last(torch.randn(2, 8, 6, 6)))
+    assert_expected_inline(
+        found,
+        """\
+{}
+conv2d getitem _batch_norm_layer""",
+    )
+
+
+def test_fakes_of_tensors_own_class_are_rewritten():
+    def record(module, inputs):
+        for node in module.graph.nodes:
+            if isinstance(fake := node.meta.get("example_value"), torch.Tensor):
+                node.meta["example_value"] = torch.empty_strided(
+                    fake.shape, fake.stride(), dtype=fake.dtype, device="meta"
+                )
+        rewrite.rewrite(module, backend.example_of)
+        return module
+
+    with kernel_ops() as called:
+        torch.compile(network(), backend=record, fullgraph=True)(
+            channels_last(torch.randn(2, 8, 6, 6))
+        )
+    assert called["_depthwise_normed_forward"] == 1
 
 
 def test_mode_and_options_reach_inductor(monkeypatch):

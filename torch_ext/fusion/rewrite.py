@@ -151,9 +151,7 @@ class _Dialect:
         )
         if self._counts(node) or node.target in _NORMS:
             return own.isdisjoint(node.all_input_nodes)
-        return node.target == "item" or (
-            node.target is operator.getitem and not self._example_of(node)
-        )
+        return node.target in ("item", operator.getitem)
 
     def _call_for(self, found: NormRun | Chain) -> tuple[Any, ...] | None:
         if isinstance(found, Chain):
@@ -226,3 +224,6 @@ def _convolve(is_last: bool, input: Tensor, weight: Tensor, *others: Any) -> Ten
     if is_channels_last(output) == is_last:
         return output
     return output.movedim(1, -1).contiguous().movedim(-1, 1) if is_last else output.contiguous()
+
+
+INSERTED_FUNCTIONS: list[Callable[..., Tensor]] = [_chain, _convolve, *_POOLS.values()]

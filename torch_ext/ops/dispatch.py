@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext import _library  # noqa: F401  (loading it declares the kernel ops)
+from torch_ext import _compile_cache, _library  # noqa: F401  (loading declares the kernel ops)
 
 _REGISTRY = torch.library.Library("torch_ext", "FRAGMENT")
 
@@ -23,8 +23,14 @@ _is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 
 
 def define_composite_op(schema: str, implementation: Callable[..., Any]) -> None:
+    def composite(*arguments: Any, **keywords: Any) -> Any:
+        # A compiler runs an op on fakes before it looks into its cache.
+        if torch._guards.TracingContext.try_get() is not None:
+            _compile_cache.declare_version()
+        return implementation(*arguments, **keywords)
+
     _REGISTRY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    _REGISTRY.impl(schema.partition("(")[0], implementation, "CompositeImplicitAutograd")
+    _REGISTRY.impl(schema.partition("(")[0], composite, "CompositeImplicitAutograd")
 
 
 def expect_one_device(op: str, arguments: Iterable[object]) -> None:
