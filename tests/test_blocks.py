@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import re
 import weakref
 
 import pytest
@@ -113,8 +114,6 @@ class Remembers(Block):
 
 
 class Logs(Block):
-    fused = 0
-
     def forward(self, x):
         SEEN.append(x.shape)
         return (self.norm(self.conv(x)) + x).relu()
@@ -175,25 +174,21 @@ def test_bottleneck_is_rewritten(monkeypatch):
     )
     shortcut = nn.Sequential(nn.Conv2d(4, 8, 1), nn.BatchNorm2d(8))
     accelerate(torchvision.models.resnet.Bottleneck(4, 2, downsample=shortcut).double())(image())
-    calls = [
-        node
-        for node in graphs[0].nodes
-        if node.op.startswith("call") and "is_lookup" not in node.meta
-    ]
+    calls = [node for node in graphs[0].nodes if node.op.startswith("call")]
     lines = [
         f"{node} = {getattr(node.target, '__name__', node.target)}{node.args}" for node in calls
     ]
     assert_expected_inline(
-        "\n".join(lines).replace("getitem", "layer"),
+        re.sub(r"found_\d+", "found", "\n".join(lines)),
         """\
-call = forward(layer, input_1)
-_norm_4 = _norm(call, layer_1, ('relu', 0.0))
-call_1 = forward(layer_2, _norm_4)
-_norm_5 = _norm(call_1, layer_3, ('relu', 0.0))
-call_2 = forward(layer_4, _norm_5)
-call_3 = forward(layer_6, input_1)
-_norm_3 = _norm(call_3, layer_7, (None, 0.0))
-_norm_sum = _norm_sum(call_2, layer_5, _norm_3, True, True, ('relu', 0.0))""",
+forward = forward(found, found)
+_norm_4 = _norm(forward, found, ('relu', 0.0))
+forward_1 = forward(found, _norm_4)
+_norm_5 = _norm(forward_1, found, ('relu', 0.0))
+forward_2 = forward(found, _norm_5)
+forward_3 = forward(found, found)
+_norm_3 = _norm(forward_3, found, (None, 0.0))
+_norm_sum = _norm_sum(forward_2, found, _norm_3, True, True, ('relu', 0.0))""",
     )
 
 

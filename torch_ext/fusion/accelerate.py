@@ -7,7 +7,7 @@ from torch.nn import Module
 
 from torch_ext import nn
 from torch_ext.fusion import layers
-from torch_ext.fusion.program import Program
+from torch_ext.fusion._source import syntax
 
 Model = TypeVar("Model", bound=Module)
 
@@ -54,6 +54,8 @@ def convert(module: Module, converted: list[Module]) -> None:
     if (kind := _class_for(module)) is not None:
         module.__class__ = kind
         converted.append(module)
+        if kind in REPLACEMENTS.values():
+            module._is_converted = True  # type: ignore[assignment]
         if isinstance(module, layers.FusingNormAct):
             module.add_module("_fused", layers.NormActSurvivor().train(module.training))
 
@@ -69,8 +71,8 @@ def why_left(layer: Module) -> str | None:
             return "it is not depthwise"
         if kind is stock and layer.weight.is_complex():
             return "it is complex"
-        if _defines(layer, "_conv_forward", "activation", "negative_slope"):
-            return "it has attributes that ours would read"
+        if _defines(layer, "_conv_forward"):
+            return "its _conv_forward was replaced"
     if torch.nn.utils.parametrize.is_parametrized(layer):
         return "it is parametrized"
     if kind is not stock:
@@ -92,11 +94,20 @@ def _class_for(module: Module) -> type | None:
     if (
         module._modules
         and not _minds_its_class(module)
-        and Program(module, kind, sees_hooks=False).spans_children
+        and any(isinstance(one, torch.nn.modules.batchnorm._BatchNorm) for one in module.modules())
+        and _has_source(kind)
     ):
         is_sequence = kind.forward is torch.nn.Sequential.forward
         return layers.mixed(layers.FusingSequential if is_sequence else layers.FusingBlock, kind)
     return None
+
+
+def _has_source(kind: Any) -> bool:
+    try:
+        syntax.body_of(kind.forward)
+    except syntax.UnreadableError:
+        return False
+    return kind.forward is not Module.forward
 
 
 def _minds_its_class(module: Module) -> bool:

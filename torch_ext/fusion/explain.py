@@ -15,7 +15,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_ext import nn
 from torch_ext.fusion import layers, program
 from torch_ext.fusion.accelerate import convert, expect_model, why_left
-from torch_ext.fusion.guards import can_skip
 from torch_ext.fusion.revert import revert_layer
 from torch_ext.ops import batch_norm, pool
 from torch_ext.ops.activation import ACTIVATIONS
@@ -59,7 +58,7 @@ def _layers(module: Module, name: str = "") -> Iterator[tuple[str, Module]]:
 
 
 def _verdict(layer: Module, notes: dict[str, None], absorbed: set[Module]) -> str:
-    hooked = "" if can_skip(layer) else "; a hook keeps it from being fused"
+    hooked = "" if layers.can_skip(layer) else "; a hook keeps it from being fused"
     if isinstance(layer, _OURS):
         return ("; ".join(notes) or "ours, but no kernel of ours ran") + hooked
     if type(layer) is torch.nn.Identity:
@@ -75,9 +74,8 @@ def _absorbed(model: Module) -> Iterator[Module]:
     for module in model.modules():
         if isinstance(module, layers.FusingGate):
             yield module.get_submodule("nonlinearity")
-        if stock_class := getattr(type(module).forward, "stock_class", None):
-            found, modules = program.find_program(module, stock_class) or (None, [])
-            yield from (modules[index] for index in (found.absorbed if found else ()))
+        if module in program.ABSORBED:
+            yield module
 
 
 @contextlib.contextmanager

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from torch_ext import nn
-from torch_ext.fusion.guards import can_skip, has_global_hooks
-from torch_ext.fusion.program import NORMS, bind_program
+from torch_ext.fusion import _checkpoints
+from torch_ext.fusion._source.effects import has_global_hooks, is_watched
+from torch_ext.fusion.program import APPLY_CHILDREN, NORMS, STANDS_FOR, fused_forward
 from torch_ext.nn.batch_norm import SyncSurvivor, normalize
 from torch_ext.ops import dispatch
 from torch_ext.ops.glu import depthwise_conv2d_glu
@@ -27,6 +28,16 @@ ACTIVATIONS: dict[type, str] = {
 }
 
 
+def can_skip(module: torch.nn.Module) -> bool:
+    if torch.compiler.is_compiling():
+        return not (
+            module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
+        )
+    return _checkpoints.repeatable(
+        id(module), lambda: not (is_watched(module) or has_global_hooks())
+    )
+
+
 def fusable_activation(module: torch.nn.Module) -> tuple[str, float] | None:
     """The activation and negative slope that can stand in for calling `module`."""
     name = ACTIVATIONS.get(type(module))
@@ -37,16 +48,30 @@ def fusable_activation(module: torch.nn.Module) -> tuple[str, float] | None:
     return name, module.negative_slope if isinstance(module, torch.nn.LeakyReLU) else 0.0
 
 
+_SEQUENCE = torch.nn.Sequential.forward
+
+
 class Mixin:
     """The first base of a class that `mixed` made, which pickle could not find by its name."""
+
+    @classmethod
+    def stands_in(cls: Any) -> bool:
+        """Whether the stock class still has the `forward` that ours stands in for."""
+        return (
+            torch.compiler.is_compiling()
+            or getattr(cls.__bases__[1].forward, "__code__", None) is cls._stock_code
+        )
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         return _new_mixed, type(self).__bases__, self.__getstate__()
 
 
 @functools.cache
-def mixed(mixin: type, base: type) -> type:
-    members: dict[str, Any] = {"__module__": __name__}
+def mixed(mixin: type, base: Any) -> type:
+    members: dict[str, Any] = {
+        "__module__": __name__,
+        "_stock_code": getattr(base.forward, "__code__", None),
+    }
     if issubclass(mixin, FusingBlock):
         members["forward"] = _fusing_forward(base)
     return type(base.__name__, (mixin, base), members)
@@ -56,20 +81,19 @@ def _fusing_forward(base: Any) -> Any:
     """It has the stock signature, which tracers and trainers read."""
 
     @functools.wraps(base.forward)
-    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+    def forward(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
         # DataParallel's replicas live for one call, which would not repay reading them.
+        if not dispatch.is_traced(*arguments) and "_is_replica" not in self.__dict__:
+            return fused_forward(self, base.forward)(self, *arguments, **keywords)
         if (
-            not dispatch.is_traced(*arguments)
-            and len(arguments) == 1
-            and not (keywords or has_global_hooks() or "_is_replica" in self.__dict__)
-            and (program := bind_program(self, base))
+            isinstance(self, FusingSequential)
+            and base.forward is _SEQUENCE
+            and not has_global_hooks()
         ):
-            return program(arguments[0])
-        if isinstance(self, FusingSequential) and not has_global_hooks():
             return self._forward_in_pairs(*arguments, **keywords)
         return base.forward(self, *arguments, **keywords)
 
-    forward.stock_class = base  # type: ignore[attr-defined]
+    STANDS_FOR[forward] = base
     return forward
 
 
@@ -103,6 +127,8 @@ class FusingNormAct(Mixin):
     """For timm's norm layers, which apply their children `drop` and `act`."""
 
     def forward(self: Any, x: Tensor) -> Any:
+        if not self.stands_in():
+            return super().forward(x)  # type: ignore[misc]
         drop, act = self._modules["drop"], self._modules["act"]
         fused = (
             fusable_activation(act) if type(drop) is torch.nn.Identity and can_skip(drop) else None
@@ -111,7 +137,8 @@ class FusingNormAct(Mixin):
             return normalize(self, x, None, *fused)
         return act(drop(normalize(self, x, None, None, 0.0)))
 
-    forward.applies_children = True  # type: ignore[attr-defined]
+
+APPLY_CHILDREN.add(FusingNormAct.forward)
 
 
 class NormActSurvivor(SyncSurvivor):
@@ -131,7 +158,7 @@ class FusingGate(Mixin):
 
     def forward(self: Any, hidden_states: Tensor) -> Any:
         conv, fused = self.conv_depth, fusable_activation(self.nonlinearity)
-        if not (fused and _is_plain_3x3(conv)):
+        if not (fused and self.stands_in() and _is_plain_3x3(conv)):
             return super().forward(hidden_states)  # type: ignore[misc]
         name, slope = fused
         gated = depthwise_conv2d_glu(
@@ -154,6 +181,6 @@ def _is_plain_3x3(conv: torch.nn.Module) -> bool:
         type(conv) is nn.DepthwiseConv2d
         and can_skip(conv)
         and (conv.kernel_size, conv.stride, conv.dilation) == ((3, 3), (1, 1), (1, 1))
-        and (conv.padding_mode, conv.activation) == ("zeros", None)
+        and conv._is_plain()
         and conv.in_channels == conv.out_channels
     )

@@ -1,4 +1,4 @@
-"""A module's `forward`, rewritten with its layers fused, and the cache of such programs."""
+"""Fuses the layers in a graph that was read from a module's `forward`."""
 
 import operator
 import weakref
@@ -13,11 +13,14 @@ from torch.nn import Module
 from torch_ext import nn
 from torch_ext._library import covers
 from torch_ext.fusion import patterns
-from torch_ext.fusion.guards import Place
+from torch_ext.fusion._programs import Function
+from torch_ext.fusion._source import effects
+from torch_ext.fusion._source.reader import Reader
+from torch_ext.fusion._source.syntax import UnreadableError
 from torch_ext.fusion.patterns import NO_ACTIVATION, Activation, Chain, NormRun
-from torch_ext.fusion.reader import Reader, UnreadableError, call
 from torch_ext.nn.batch_norm import normalize, read_layer
 from torch_ext.ops.activation import activation_code, stock_activation
+from torch_ext.ops.arguments import integers
 from torch_ext.ops.chain import Norm, normed_depthwise
 
 NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
@@ -29,94 +32,71 @@ _PURE = {
     for name in dir(package)
     if name.startswith(("Conv", "DepthwiseConv", "AvgPool", "MaxPool", "AdaptiveAvgPool"))
 }
-_MOST_KEPT, _MOST_READ = 4, 32
+_INLINED = {"Identity", "ReLU", "ReLU6", "LeakyReLU", "SiLU", "Hardswish", "GELU", "Hardtanh"}
+_FUNCTIONS: "weakref.WeakKeyDictionary[Module, Function]" = weakref.WeakKeyDictionary()
+STANDS_FOR: dict[object, type] = {}  # a mixin's `forward`, and the class whose own it stands for
+APPLY_CHILDREN: set[object] = set()
+ABSORBED: "weakref.WeakSet[Module]" = weakref.WeakSet()
 
 
-class Program:
-    """`run` is None if there is nothing to gain."""
-
-    def __init__(self, module: Module, stock_class: type, sees_hooks: bool = True) -> None:
-        reader = Reader(_read_our_layer, sees_hooks)
-        self.guards, self._constants = reader.guards, reader.constants
-        self.run: Callable[..., Any] | None = None
-        self.absorbed: set[int] = set()  # the indices of modules whose work a norm does
-        self.spans_children = False
-        try:
-            reader.read(module, stock_class)
-        except UnreadableError:
-            self.guards.seal(module)
-            return
-        graph, dialect = reader.graph, _Dialect(reader)
-        found = [one for one in patterns.find(graph, dialect) if len(one.nodes) > 1]
-        for nodes in (one.nodes for one in found):
-            outermost = {
-                id(node.meta["scope"][0]) if node.meta["scope"] else id(node) for node in nodes
-            }
-            self.spans_children |= len(outermost) > 1
-            scopes = (node.meta["scope"] for node in nodes if patterns.activation_of(node))
-            self.absorbed.update(scope[-1].index for scope in scopes if scope)
-        if self.spans_children and sees_hooks:
-            patterns.rewrite(graph, found, _call_for)
-            for node in filter(dialect.is_pure, graph.nodes):  # no hook needs their `__call__`
-                node.op, node.target = "call_method", "forward"
-            code = graph.python_code("self")
-            exec(compile(code.src, f"<fused {type(module).__name__}>", "exec"), code.globals)
-            self.run = code.globals["forward"]
+def fused_forward(module: Module, forward: Any) -> Callable[..., Any]:
+    if not hasattr(forward, "__code__"):
+        return forward  # type: ignore[no-any-return]
+    found = _FUNCTIONS.get(module)
+    if found is None or found.function is not forward or found.code is not forward.__code__:
+        found = _FUNCTIONS[module] = Function(forward, _Fuser)
+    return found
 
 
-class _Cache:
-    def __init__(self) -> None:
-        self.programs: list[Program] = []
-        self.reads = 0
+class _Fuser:
+    def forward_of(self, reader: Reader, kind: type) -> object:
+        forward = reader.guards.of_class(kind, "forward")
+        stock_class = STANDS_FOR.get(forward)
+        return forward if stock_class is None else reader.guards.of_class(stock_class, "forward")
 
+    def folds_arguments(self, function: object) -> bool:
+        return patterns.is_activation_function(function)
 
-_CACHES: "weakref.WeakKeyDictionary[Module, _Cache]" = weakref.WeakKeyDictionary()
+    def call_apart(self, function: Any) -> Callable[..., object]:
+        return Function(function, _Fuser)
 
+    def read_layer(self, reader: Reader, layer: Node, input: object) -> object:
+        module, guards = layer.meta["value"], reader.guards
+        forwards = [guards.of_class(base, "forward") for base in type(module).__mro__[:-1]]
+        if forwards[0] in APPLY_CHILDREN:
+            if not type(module).stands_in():
+                raise UnreadableError("its class has changed")
+            result: object = reader.emit_layer(_norm, input, layer, NO_ACTIVATION)
+            for name in ("drop", "act"):
+                result = reader.call(guards.attribute(layer, name), [result], {})
+            return result
+        if not all(map(effects.is_known_function, forwards)) or type(module).__name__ in _INLINED:
+            return None
+        if type(module) in NORMS:
+            guards.require(
+                "{}._activation_and_slope() == {}", layer, module._activation_and_slope()
+            )
+            return reader.emit_layer(_norm, input, layer, module._activation_and_slope())
+        if guards.children(layer) or type(module).__module__.partition(".")[0] not in (
+            "torch",
+            "torch_ext",
+        ):
+            return None
+        guards.require(
+            "'_conv_forward' not in {}.__dict__"
+            if "_conv_forward" not in vars(module)
+            else "False",
+            layer,
+        )
+        return reader.emit_layer("forward", layer, input)
 
-def find_program(module: Module, stock_class: type) -> tuple[Program, list[Module]] | None:
-    """A program that is right for the module as it is now, and the modules that it takes."""
-    cache = _CACHES.get(module) or _CACHES.setdefault(module, _Cache())
-    for program in cache.programs:
-        if (modules := program.guards.modules_of(module)) is not None:
-            return program, modules
-    # A setting that changes at every step would cost more in reading than fusion gains.
-    if cache.reads == _MOST_READ:
-        return None
-    program = Program(module, stock_class)
-    cache.programs, cache.reads = [program, *cache.programs][:_MOST_KEPT], cache.reads + 1
-    modules = program.guards.modules_of(module)
-    return None if modules is None else (program, modules)
-
-
-def bind_program(module: Module, stock_class: type) -> Callable[[Tensor], Any] | None:
-    program, modules = find_program(module, stock_class) or (None, None)
-    if program is None or (run := program.run) is None:
-        return None
-    return lambda input: run(None, input, modules, program._constants)
-
-
-def _read_our_layer(reader: Reader, place: Place, input: Any) -> Any:
-    """Norms become nodes of `_norm`. Those of timm then call their children."""
-    forward = reader.guards.name(type(place.module), "forward")
-    if getattr(forward, "applies_children", False):
-        result = reader.emit(_norm, input, place, NO_ACTIVATION)
-        result.meta["place"] = place
-        for name in ("drop", "act"):
-            result = reader.call_module(reader.guards.child(place, name), result)
-        return result
-    if type(place.module) not in NORMS:
-        return None
-    activation = reader.guards.fact(
-        place, "activation", operator.methodcaller("_activation_and_slope")
-    )
-    result = reader.emit(_norm, input, place, activation)
-    result.meta["place"] = place
-    return result
-
-
-class _Dialect:
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+    def fuse(self, reader: Reader) -> None:
+        self._guards = reader.guards
+        found = [one for one in patterns.find(reader.graph, self) if len(one.nodes) > 1]
+        for node in (node for one in found for node in one.nodes):
+            if patterns.activation_of(node) and node.meta["scope"]:
+                ABSORBED.add(node.meta["scope"][-1].meta["value"])
+        patterns.rewrite(reader.graph, found, _call_for)
 
     def read_norm(self, node: Node) -> NormRun | None:
         if node.target is not _norm:
@@ -125,27 +105,24 @@ class _Dialect:
         return NormRun(node, [node], input, layer, activation)  # type: ignore[arg-type]
 
     def input_of_depthwise(self, node: Node) -> Any:
-        place = node.meta.get("place")
-        if not self.is_pure(node) or type(place.module) is not nn.DepthwiseConv2d:  # type: ignore[union-attr]
+        layer = _layer_of(node)
+        if type(layer) is not nn.DepthwiseConv2d:
             return None
-        names = "padding_mode", "activation", "padding"
-        mode, activation, padding = (self._reader.guards.fact(place, name) for name in names)  # type: ignore[arg-type]
-        is_plain = (mode, activation, type(padding)) == ("zeros", None, tuple)
-        return node.args[1] if is_plain and len(node.args) == 2 and not node.kwargs else None
+        self._guards.require("{}._is_plain() is {}", node.args[0], layer._is_plain())
+        return node.args[1] if layer._is_plain() else None
 
     def can_add(self, run: NormRun, residual: Node) -> bool:
         return True  # as far as is known before the call
 
     def can_pass(self, node: Node, run: NormRun | None) -> bool:
         if node.target is _norm:
-            return run is None or node.meta["place"].module is not run.norm.meta["place"].module
-        return "is_lookup" in node.meta or self.is_pure(node)
+            return run is None or node.args[1].meta["value"] is not run.layer.meta["value"]  # type: ignore[union-attr]
+        return type(_layer_of(node)) in _PURE
 
-    def is_pure(self, node: Node) -> bool:
-        if node.target is not call or "place" not in node.meta:
-            return False
-        module = node.meta["place"].module
-        return type(module) in _PURE and self._reader.is_quiet(module)
+
+def _layer_of(node: Node) -> Any:
+    is_layer = (node.op, node.target) == ("call_method", "forward")
+    return node.args[0].meta["value"] if is_layer else None  # type: ignore[union-attr]
 
 
 def _call_for(found: NormRun | Chain) -> tuple[Any, ...]:
@@ -204,18 +181,18 @@ def _chain(
     if (
         type(input) is Tensor
         and input.dim() == 4
-        and input.size(1) == layer.in_channels
+        and input.size(1) == layer.groups
         and covers(input)
         and all(isinstance(norm, (torch.nn.BatchNorm2d, torch.nn.SyncBatchNorm)) for norm in norms)
     ):
-        return normed_depthwise(
+        names = "stride", "padding", "dilation"
+        sizes: Any = [integers("depthwise_conv2d", name, getattr(layer, name), 2) for name in names]
+        return normed_depthwise(  # type: ignore[call-arg]
             input,
             first and Norm(*read_layer(first, *activation)),
             layer.weight,
             layer.bias,
-            layer.stride,
-            layer.padding,
-            layer.dilation,
+            *sizes,
             second and Norm(*read_layer(second, *second_activation)),
         )
     output: Tensor = layer(input if first is None else _norm(input, first, activation))

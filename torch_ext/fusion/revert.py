@@ -48,8 +48,11 @@ def revert_layer(module: Any) -> None:
     elif kind in _STOCK:
         before: list[Module] = []
         fused = module._modules.pop("_fused", None)
-        activation = vars(module).pop("activation", fused and fused.name)
-        slope = vars(module).pop("negative_slope", fused and fused.negative_slope)
+        activation, slope = (fused.name, fused.negative_slope) if fused else (None, 0.0)
+        if not vars(module).pop("_is_converted", False) and hasattr(module, "_conv_forward"):
+            activation, slope = (
+                vars(module).pop(name) for name in ("activation", "negative_slope")
+            )
         module.__class__ = _STOCK[kind]
         if getattr(module, "padding", None) == "causal":
             sides, mode = tuple(module._reversed_padding_repeated_twice), module.padding_mode

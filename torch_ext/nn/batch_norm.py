@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from torch_ext._library import covers
+from torch_ext.nn._converted import Default, is_patched
 from torch_ext.ops import collectives, dispatch
 from torch_ext.ops.activation import activation_code, describe_activation, stock_activation
 from torch_ext.ops.batch_norm import layer_batch_norm
@@ -105,9 +106,9 @@ class _Fused(_BatchNorm):
         if activation is not None:
             self._fused = FusedActivation(activation, negative_slope)
 
-    @property
-    def activation(self) -> str | None:
-        return self._activation_and_slope()[0]
+    activation = Default(lambda layer: layer._activation_and_slope()[0])
+    _is_converted = False
+    _stock: type
 
     def _activation_and_slope(self) -> tuple[str | None, float]:
         fused = self._modules.get("_fused")
@@ -119,20 +120,30 @@ class _Fused(_BatchNorm):
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         """Returns `activation(norm(input) + residual)`."""
+        if self._is_converted and residual is None and is_patched(self._stock):
+            return super().forward(input)
         return normalize(self, input, residual, *self._activation_and_slope())
 
 
 class BatchNorm1d(_Fused, torch.nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d`, then an optional residual and `activation`."""
 
+    _stock = torch.nn.BatchNorm1d
+
 
 class BatchNorm2d(_Fused, torch.nn.BatchNorm2d):
     """`torch.nn.BatchNorm2d`, then an optional residual and `activation`."""
+
+    _stock = torch.nn.BatchNorm2d
 
 
 class BatchNorm3d(_Fused, torch.nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d`, then an optional residual and `activation`."""
 
+    _stock = torch.nn.BatchNorm3d
+
 
 class SyncBatchNorm(_Fused, torch.nn.SyncBatchNorm):
     """`torch.nn.SyncBatchNorm`, then an optional residual and `activation`. Runs on CPUs too."""
+
+    _stock = torch.nn.SyncBatchNorm

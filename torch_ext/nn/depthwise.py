@@ -7,15 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_ext.nn._converted import Default, is_patched
 from torch_ext.ops.activation import activation_code, describe_activation
 from torch_ext.ops.depthwise import depthwise_conv1d, depthwise_conv2d, try_shortcut
 from torch_ext.ops.glu import depthwise_conv2d_glu
 
 
 class _Depthwise(torch.nn.modules.conv._ConvNd):
-    # Defaults for layers that `accelerate` converted, which never ran this __init__.
-    activation: str | None = None
-    negative_slope: float = 0.01
+    # A layer that `accelerate` converted applies no activation, whatever it holds by these names.
+    _is_converted = False
+    activation: Any = Default(lambda _: None)
+    negative_slope: Any = Default(lambda _: 0.01)
 
     def __init__(
         self,
@@ -62,22 +64,37 @@ class _Depthwise(torch.nn.modules.conv._ConvNd):
         self.activation = activation
         self.negative_slope = negative_slope
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "activation" not in state:  # 0.1 marked its converted layers in no other way
+            self._is_converted = True
+
+    def _activation_and_slope(self) -> tuple[str | None, float]:
+        return (None, 0.0) if self._is_converted else (self.activation, self.negative_slope)
+
+    def _is_left_to(self, stock: type) -> bool:
+        """Whether a converted layer has since changed in a way that only stock code follows."""
+        return self._is_converted and (
+            is_patched(stock) or "_conv_forward" in self.__dict__ or self.groups != self.in_channels
+        )
+
     def _convolve(self, function: Callable[..., Tensor], input: Tensor) -> Tensor:
         # The function would take half the channels for a multiplier of two.
         axes = len(self.kernel_size)
         if (
             isinstance(input, Tensor)
             and input.dim() > axes
-            and input.size(-axes - 1) != self.in_channels
+            and input.size(-axes - 1) != self.groups
         ):
             raise RuntimeError(
-                f"torch_ext.nn.DepthwiseConv{axes}d: expected input with {self.in_channels} "
+                f"torch_ext.nn.DepthwiseConv{axes}d: expected input with {self.groups} "
                 f"channels, got shape {list(input.shape)}"
             )
         padding = self.padding
         if self.padding_mode != "zeros":
             input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
             padding = (0,) * axes
+        activation, negative_slope = self._activation_and_slope()
         return function(
             input,
             self.weight,
@@ -85,13 +102,13 @@ class _Depthwise(torch.nn.modules.conv._ConvNd):
             self.stride,
             padding,
             self.dilation,
-            activation=self.activation,
-            negative_slope=self.negative_slope,
+            activation=activation,
+            negative_slope=negative_slope,
         )
 
     def extra_repr(self) -> str:
         stock: str = super().extra_repr()
-        return stock + describe_activation(self.activation, self.negative_slope)
+        return stock + describe_activation(*self._activation_and_slope())
 
 
 class DepthwiseConv1d(_Depthwise, torch.nn.Conv1d):
@@ -101,6 +118,8 @@ class DepthwiseConv1d(_Depthwise, torch.nn.Conv1d):
     """
 
     def forward(self, input: Tensor) -> Tensor:
+        if self._is_left_to(torch.nn.Conv1d):
+            return super().forward(input)
         return self._convolve(depthwise_conv1d, input)
 
 
@@ -108,8 +127,18 @@ class DepthwiseConv2d(_Depthwise, torch.nn.Conv2d):
     """`Conv2d(channels, channels * multiplier, ..., groups=channels)`, then `activation`."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if self._is_left_to(torch.nn.Conv2d):
+            return super().forward(input)
         output = try_shortcut(self, input)
         return self._convolve(depthwise_conv2d, input) if output is None else output
+
+    def _is_plain(self) -> bool:
+        has_numbers = self.padding_mode == "zeros" and not isinstance(self.padding, str)
+        return (
+            has_numbers
+            and self._activation_and_slope()[0] is None
+            and not self._is_left_to(torch.nn.Conv2d)
+        )
 
 
 class DepthwiseConv2dGLU(torch.nn.Conv2d):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torch_ext.nn._converted import is_patched
 from torch_ext.ops import pool
 
 
@@ -10,6 +11,8 @@ class AvgPool1d(torch.nn.AvgPool1d):
     """`torch.nn.AvgPool1d`."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if is_patched(torch.nn.AvgPool1d):
+            return super().forward(input)
         window = self.kernel_size, self.stride, self.padding
         return pool.avg_pool1d(input, *window, self.ceil_mode, self.count_include_pad)
 
@@ -18,6 +21,8 @@ class AvgPool2d(torch.nn.AvgPool2d):
     """`torch.nn.AvgPool2d`."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if is_patched(torch.nn.AvgPool2d):
+            return super().forward(input)
         window = self.kernel_size, self.stride, self.padding
         return pool.avg_pool2d(
             input, *window, self.ceil_mode, self.count_include_pad, self.divisor_override
@@ -28,6 +33,8 @@ class AdaptiveAvgPool1d(torch.nn.AdaptiveAvgPool1d):
     """`torch.nn.AdaptiveAvgPool1d`."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if is_patched(torch.nn.AdaptiveAvgPool1d):
+            return super().forward(input)
         return pool.adaptive_avg_pool1d(input, self.output_size)
 
 
@@ -35,4 +42,6 @@ class AdaptiveAvgPool2d(torch.nn.AdaptiveAvgPool2d):
     """`torch.nn.AdaptiveAvgPool2d`."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if is_patched(torch.nn.AdaptiveAvgPool2d):
+            return super().forward(input)
         return pool.adaptive_avg_pool2d(input, self.output_size)  # type: ignore[arg-type]

@@ -16,7 +16,12 @@ def name_if_shared(group: "dist.ProcessGroup | None") -> str | None:
 
 
 def _find(group: Any) -> "dist.ProcessGroup":
-    return torch._C._distributed_c10d._resolve_process_group(group)
+    try:
+        return torch._C._distributed_c10d._resolve_process_group(group)
+    except RuntimeError:
+        raise RuntimeError(
+            f"torch_ext.batch_norm: expected the name of a live process group, got {group!r}"
+        ) from None
 
 
 # These are ops of our own because PyTorch's functional all-gather can crash gloo on CUDA tensors.

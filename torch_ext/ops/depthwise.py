@@ -88,16 +88,17 @@ def try_shortcut(layer: Any, input: Tensor) -> Tensor | None:
         weight.dtype is not kept_as
         or (bias is not None and bias.dtype is not kept_as)
         or len(shape) != 4
-        or shape[1] != layer.in_channels
+        or shape[1] != layer.groups
         or dispatch.in_func_transform()
         or not covers(input)
     ):
         return None
     if lower is not None and dtype is not lower:  # as after a residual sum in fp32
         input = input.to(lower)
-    code = 0 if layer.activation is None else activation_code(_NAMES[2], layer.activation)
+    activation, slope = layer._activation_and_slope()
+    code = 0 if activation is None else activation_code(_NAMES[2], activation)
     apply = kernels.apply if torch.is_grad_enabled() else kernels.forward
-    return apply(input, weight, bias, window, code, layer.negative_slope)
+    return apply(input, weight, bias, window, code, slope)
 
 
 def plan(
@@ -111,7 +112,7 @@ def plan(
     limits: Sequence[int] = (),
 ) -> dict[str, Any]:
     """The kernel, tile and workspace of a call, on the input's device or on a GPU with `limits`:
-    its multiprocessors, shared bytes a block and compute capability."""
+    its multiprocessors, shared bytes a block, compute capability and largest cluster."""
     window = _window(input.dim() - 2, weight, stride, padding, dilation)
     described = torch.ops.torch_ext._depthwise_plan(input, weight, window, backward, limits)
     return dict(json.loads(described))

@@ -1,0 +1,1 @@
+"""Reads a `forward` into FX graphs, without running it. See reader.py."""

@@ -1,0 +1,57 @@
+"""Which code is known to change nothing but tensors.
+
+That is PyTorch's own layers and functions and ours, given plain values: tensors, numbers, sizes
+and the like. Any other code may rebind any attribute of any module.
+"""
+
+import functools
+from pathlib import Path
+from types import BuiltinFunctionType, FunctionType
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in HOOKS]
+
+_TORCH = Path(torch.__file__).parent
+_KNOWN_FILES = tuple(
+    map(str, (_TORCH / "nn/modules", _TORCH / "nn/functional.py", _TORCH / "functional.py"))
+)
+_OUR_FILES = str(Path(__file__).parents[2] / "nn")
+_CONSTANTS = type(None), bool, int, float, str, type(...)
+PLAIN_TYPES = *_CONSTANTS, Tensor, torch.nn.Parameter, torch.Size, torch.dtype, torch.device
+
+
+def is_constant(value: object) -> bool:
+    return all(map(is_constant, value)) if type(value) is tuple else type(value) in _CONSTANTS
+
+
+def has_global_hooks() -> bool:
+    return any(_GLOBAL_HOOKS)
+
+
+def is_watched(module: Module) -> bool:
+    """Whether anyone would notice if the module's work were done without calling it."""
+    own = vars(module)
+    return any(map(own.get, (*HOOKS, "_compiled_call_impl"))) or "forward" in own
+
+
+def is_known_function(function: object) -> bool:
+    if type(function) is FunctionType:
+        return function.__code__.co_filename.startswith((*_KNOWN_FILES, _OUR_FILES))
+    is_builtin = type(function) is BuiltinFunctionType or type(function) is type
+    return is_builtin and function in _known_builtins()
+
+
+def is_known_method(name: str) -> bool:
+    """Of a plain value. `backward` runs hooks."""
+    return hasattr(Tensor, name) and name != "backward" and not name.startswith("_")
+
+
+@functools.cache
+def _known_builtins() -> set[object]:
+    owners = torch._C._VariableFunctions, torch._C._nn
+    members = (getattr(owner, name) for owner in owners for name in dir(owner))
+    return {abs, bool, float, int, len, max, min, *filter(callable, members)}

@@ -1,0 +1,166 @@
+"""What was true when a `forward` was read, as code that checks it before each reuse.
+
+Each object that the reader looked at is a placeholder of its graph, with the object in
+`meta["value"]`. The guards fetch the placeholders again, as Python would find them.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType, ModuleType, WrapperDescriptorType
+from typing import Any, NamedTuple
+
+from torch.fx import Graph, Node
+from torch.nn import Module
+
+from torch_ext.fusion._source import effects
+from torch_ext.fusion._source.codegen import Writer
+
+MISSING = object()
+COMPUTED = object()  # an attribute that takes someone's code to find
+
+# From the locals, and whether hooks count, to the placeholders' values; None if anything changed.
+Check = Callable[[Mapping[str, object], bool], list[object] | None]
+
+
+class Method(NamedTuple):
+    owner: Node
+    name: str
+    function: FunctionType
+
+
+def is_known(value: object) -> bool:
+    return isinstance(value, Node) and "value" in value.meta
+
+
+def _same(a: object, b: object) -> bool:
+    """Unlike ==, it tells 1 from 1.0 inside a tuple, and 0.0 from -0.0."""
+    return effects.is_constant(a) and repr(a) == repr(b)
+
+
+class Guards:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._writer = graph, Writer()
+        self._lines: dict[str, None] = {}
+        self._found: dict[str, Node] = {}
+
+    def require(self, condition: str, *constants: object) -> None:
+        """Each {} in the condition stands for one of the constants."""
+        text = condition.format(*map(self._writer.text_of, constants))
+        self._lines[f"if not ({text}): return"] = None
+
+    def locals(self, names: Mapping[str, object]) -> dict[str, Node]:
+        self.require(f"len(names) == {len(names)}")
+        return {name: self._fetch(f"names[{name!r}]", value) for name, value in names.items()}
+
+    def entry(self, table: Mapping[str, object], name: str) -> Node | None:
+        """Of a function's globals, or of its builtins."""
+        if name not in table:
+            self.require("{} not in {}", name, table)
+            return None
+        return self._fetch(f"{self._writer.text_of(table)}[{name!r}]", table[name])
+
+    def held(self, value: object) -> Node:
+        return self._fetch(self._writer.text_of(value), value)
+
+    def value_of(self, node: Node) -> Any:
+        """From here on, the graph is right only for this constant, or for this very object."""
+        value = node.meta["value"]
+        if effects.is_constant(value):
+            self.require("{} is {} or {}({}, {})", node, value, _same, node, value)
+        else:
+            self.require("{} is {}", node, value)
+        return value
+
+    def function(self, function: object) -> None:
+        """Reloading a file swaps these in place."""
+        if type(function) is FunctionType:
+            self.require("{}.__code__ is {}", function, function.__code__)
+            self.require("{}.__defaults__ is {}", function, function.__defaults__)
+            self.require("{}.__kwdefaults__ is {}", function, function.__kwdefaults__)
+
+    def of_class(self, kind: type, name: str) -> Any:
+        """What the class or the first of its bases has under that name, or MISSING."""
+        owner = next((base for base in kind.__mro__ if name in vars(base)), None)
+        value = MISSING if owner is None else vars(owner)[name]
+        if type(value) is FunctionType:
+            self.require(f"{{}}.{name} is {{}}", kind, value)
+            self.function(value)
+            return value
+        for base in kind.__mro__:
+            if base is owner:
+                self.require("{}.__dict__[{}] is {}", base, name, value)
+                break
+            if base not in (Module, object):
+                self.require("{} not in {}.__dict__", name, base)
+        return value
+
+    def attribute(self, owner: Node, name: str) -> object:
+        """A placeholder, a Method, MISSING or COMPUTED."""
+        value = owner.meta["value"]
+        kind, own = type(value), getattr(value, "__dict__", None)
+        is_custom = type(kind.__getattribute__) is not WrapperDescriptorType
+        if is_custom or type(own) is not dict or isinstance(value, type):
+            return COMPUTED
+        inherited = MISSING if kind is ModuleType else self.of_class(kind, name)
+        if inspect.isdatadescriptor(inherited):
+            return COMPUTED
+        table = self._table(owner)
+        if name in own:
+            return self._fetch(f"{table}[{name!r}]", own[name])
+        self.require(f"{{}} not in {table}", name)
+        if type(inherited) is FunctionType:
+            return Method(owner, name, inherited)
+        if inherited is not MISSING:
+            return COMPUTED if hasattr(type(inherited), "__get__") else self.held(inherited)
+        if (
+            not isinstance(value, Module)
+            or self.of_class(kind, "__getattr__") is not Module.__getattr__
+        ):
+            return COMPUTED
+        for part in ("_parameters", "_buffers", "_modules"):
+            if name in own[part]:
+                return self._fetch(f"{table}[{part!r}][{name!r}]", own[part][name])
+        for part in ("_parameters", "_buffers", "_modules"):
+            self.require(f"{{}} not in {table}[{part!r}]", name)
+        return MISSING
+
+    def children(self, module: Node) -> Sequence[str]:
+        names = tuple(module.meta["value"]._modules)
+        self.require(f"tuple({self._table(module)}['_modules']) == {{}}", names)
+        return names
+
+    def child(self, module: Node, name: str) -> Node:
+        found = module.meta["value"]._modules[name]
+        return self._fetch(f"{self._table(module)}['_modules'][{name!r}]", found)
+
+    def is_watched(self, module: Node) -> bool:
+        table, found = self._table(module), effects.is_watched(module.meta["value"])
+        hooks = " or ".join(f"{table}[{name!r}]" for name in effects.HOOKS)
+        watched = f"{hooks} or {table}.get('_compiled_call_impl') or 'forward' in {table}"
+        self.require(f"{'' if found else 'not '}({watched}) or not minds_hooks")
+        return found
+
+    def compiled(self, results: Sequence[Node]) -> Check:
+        """Also forgets the objects, which the program must not keep alive."""
+        firsts: dict[int, Node] = {}
+        for node in self._found.values():
+            value = node.meta.pop("value")
+            if isinstance(value, Module) and firsts.setdefault(id(value), node) is not node:
+                self.require("{} is {}", node, firsts[id(value)])
+        self.require(f"len(set(map(id, {{}}))) == {len(firsts)}", tuple(firsts.values()))
+        lines = [*self._lines, f"return {self._writer.text_of(list(results))}"]
+        lines = ["try:", *(f"    {line}" for line in lines), "except KeyError: return"]
+        return self._writer.function("check", "names, minds_hooks", lines)
+
+    def _fetch(self, expression: str, value: object) -> Node:
+        if expression not in self._found:
+            with self._graph.inserting_before(None):
+                node = self._found[expression] = self._graph.placeholder("found")
+            node.meta.update(value=value, is_plain=type(value) in effects.PLAIN_TYPES)
+            self._lines[f"{node} = {expression}"] = None
+            self.require("type({}) is {}", node, type(value))
+        return self._found[expression]
+
+    def _table(self, owner: Node) -> str:
+        self._lines[f"{owner}_table = {owner}.__dict__"] = None
+        return f"{owner}_table"

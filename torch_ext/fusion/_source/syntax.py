@@ -1,0 +1,102 @@
+"""A function's syntax tree, provided that it is the code that really runs."""
+
+import ast
+import functools
+import inspect
+import linecache
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CodeType, FunctionType
+from typing import NamedTuple
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_FRAME_READERS = {
+    "locals",
+    "vars",
+    "dir",
+    "eval",
+    "exec",
+    "breakpoint",
+    "currentframe",
+    "_getframe",
+}
+
+
+class UnreadableError(Exception):
+    """Says why, in words that can follow "because"."""
+
+
+class Body(NamedTuple):
+    """A function's statements, or those that remain after some point in it."""
+
+    statements: Sequence[ast.stmt]
+    code: CodeType
+    globals: dict[str, object]
+
+    def compiled(self, parameters: Iterable[str]) -> Callable[..., object]:
+        """The statements as a function of the locals that exist before them."""
+        module = ast.parse("def f(): pass")
+        (function,) = module.body
+        assert isinstance(function, ast.FunctionDef)
+        function.name, function.body = self.code.co_name, list(self.statements)
+        function.args.args = [ast.arg(name) for name in parameters]
+        outer = compile(ast.fix_missing_locations(module), self.code.co_filename, "exec")
+        (code,) = (constant for constant in outer.co_consts if isinstance(constant, CodeType))
+        return FunctionType(code, self.globals)
+
+
+def body_of(function: object) -> Body:
+    if type(function) is not FunctionType:
+        raise UnreadableError("it is not a plain function")
+    statements = _statements_of(function.__code__, function.__code__.co_filename)
+    if isinstance(statements, str):
+        raise UnreadableError(statements)
+    return Body(statements, function.__code__, function.__globals__)
+
+
+def walk(statements: Iterable[ast.stmt]) -> Iterator[ast.AST]:
+    return (node for statement in statements for node in ast.walk(statement))
+
+
+@functools.lru_cache(maxsize=1024)
+def _statements_of(code: CodeType, file: str) -> Sequence[ast.stmt] | str:
+    """Or else why they cannot be had, or would mean something else once the function is split."""
+    if "__class__" in code.co_freevars:
+        return "it calls super()"
+    if code.co_freevars or code.co_cellvars:
+        return "it is decorated, or shares variables with another function"
+    if code.co_flags & _SUSPENDS or not _FRAME_READERS.isdisjoint(code.co_names):
+        return "it yields, or looks at its own frame"
+    definitions, compiled = _parse("".join(linecache.getlines(file)), file)
+    definition = definitions.get((code.co_name, code.co_firstlineno))
+    if definition is None or code not in compiled:
+        return "its source is missing, or has changed since it was imported"
+    for node in walk(definition.body):
+        name = node.id if isinstance(node, ast.Name) else getattr(node, "attr", "")
+        if isinstance(node, ast.Global) or (name.startswith("__") and not name.endswith("__")):
+            return "it assigns a global, or uses a mangled name"
+    return definition.body
+
+
+@functools.lru_cache(maxsize=8)
+def _parse(text: str, file: str) -> tuple[dict[tuple[str, int], ast.FunctionDef], set[CodeType]]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(text)
+            compiled = compile(tree, file, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        return {}, set()
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    by_start = {
+        (one.name, (one.decorator_list[0] if one.decorator_list else one).lineno): one
+        for one in functions
+    }
+    return by_start, set(_code_in(compiled))
+
+
+def _code_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_in(constant)
