@@ -70,7 +70,8 @@ def make_row(group: str, layer: Layer, device: str) -> harness.Row:
 
     name = f"{harness.describe(shape, dtype, layout)} {then}".strip()
     floor_bytes = (10 if adds else 8) * math.prod(shape) * dtype.itemsize
-    return harness.Row(group, name, make_arguments, ours, stock, floor_bytes)
+    has_kink = activation in ("relu", "relu6", "leaky_relu", "hardswish")
+    return harness.Row(group, name, make_arguments, ours, stock, floor_bytes, has_kink=has_kink)
 
 
 def rows(device: str) -> Iterator[harness.Row]:

@@ -1,12 +1,12 @@
 """Steps of timm models: `accelerate` against eager, and our backend against torch.compile."""
 
-import math
 import re
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from benchmarks import report, turns
 from torch_ext._bench import CONTENDERS, Step, Workload, measure, timing_on
@@ -71,13 +71,20 @@ def prepare(workload: Workload, names: Sequence[str]) -> dict[str, Step]:
     """Takes each contender's first step, which compiles it and lets cuDNN choose its kernels."""
     steps = {name: Step(workload, name) for name in names}
     with torch.no_grad():
-        expected = Step(workload, "eager").loss().item()
+        stock = Step(workload, "eager").logits()
+        exact = Step(workload, "eager").logits(autocasts=False)
     for name, step in steps.items():
-        if not math.isclose(loss := step().item(), expected, rel_tol=0.05):
-            raise AssertionError(f"{workload}: loss {loss} with {name}, against {expected}")
+        verify(f"{workload} with {name}", step(), stock, exact)
         torch.cuda.empty_cache()
     print("ready:", *label_of(workload), *names, flush=True)
     return steps
+
+
+def verify(name: str, found: Tensor, stock: Tensor, exact: Tensor) -> None:
+    """The logits may be three times as far from those of fp32 as stock's are, within reason."""
+    ours, theirs = (float((one.to(exact) - exact).norm() / exact.norm()) for one in (found, stock))
+    if not ours <= min(3 * theirs + 1e-3, 0.9):
+        raise AssertionError(f"{name}: the logits are {ours:.2%} off, and stock's {theirs:.2%}")
 
 
 def label_of(workload: Workload) -> tuple[str, str, int]:

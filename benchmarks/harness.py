@@ -26,6 +26,7 @@ class Row:
     details: Callable[..., Record] = field(default=lambda *arguments: {})  # further columns
     compiles: bool = True  # whether torch.compile is timed too
     rotates: bool = True  # over inputs that leave the cache
+    has_kink: bool = False  # where the activation's slope jumps
 
 
 def random_image(shape: Sequence[int], dtype: torch.dtype, layout: str, device: str) -> Tensor:
@@ -57,14 +58,17 @@ def verify(row: Row, arguments: Sequence[Tensor], gradient: Tensor) -> None:
         expected = forward_and_backward(row.stock, widened, gradient.to(wide).contiguous())
     limits = torch.finfo(gradient.dtype)
     tolerance, subnormal_step = max(2 * limits.eps, 1e-3), limits.tiny * limits.eps
-    for found, exact in zip(
-        forward_and_backward(row.ours, arguments, gradient), expected, strict=True
-    ):
-        allowed = tolerance * exact.abs().max() + subnormal_step
-        wrong = int((~((found - exact).abs() <= allowed)).sum())
-        # A value within rounding of an activation's kink may take either slope.
-        if wrong > exact.numel() // 1_000_000:
-            raise AssertionError(f"{row.name}: {wrong} wrong elements of {list(exact.shape)}")
+    results = forward_and_backward(row.ours, arguments, gradient)
+    for index, (found, exact) in enumerate(zip(results, expected, strict=True)):
+        miss, name = found - exact, f"{row.name}, result {index} of shape {list(exact.shape)}"
+        wrong = int((~(miss.abs() <= tolerance * exact.abs().max() + subnormal_step)).sum())
+        # The gradient of a value within rounding of a kink may take either slope.
+        if wrong > (exact.numel() // 1_000_000 if row.has_kink and index else 0):
+            raise AssertionError(f"{name}: {wrong} wrong elements")
+        if (
+            miss * exact
+        ).sum().abs() > 0.01 * exact.square().sum() + subnormal_step * exact.abs().sum():
+            raise AssertionError(f"{name}: too large or too small throughout")
 
 
 def _measure(row: Row, device: str, compiles: bool) -> Record:

@@ -8,8 +8,8 @@ import torch
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 
-# Multiprocessors, shared bytes a block and compute capability.
-H100, RTX_4090 = (132, 232448, 90), (128, 101376, 89)
+# Multiprocessors, shared bytes a block, compute capability and blocks in a cluster.
+H100, RTX_4090 = (132, 232448, 90, 8), (128, 101376, 89, 1)
 
 # Where an activation's derivative jumps, and so where one rounding may flip a gradient.
 KINKS = {"relu": [0], "leaky_relu": [0], "relu6": [0, 6], "hardswish": [-3, 3]}
@@ -78,40 +78,65 @@ def poisoned_allocations():
 
 
 @contextlib.contextmanager
-def kernel_ops():
-    """Yields a counter that afterwards holds the calls of our kernel ops."""
+def _ops_called(prefix):
     called = collections.Counter()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield called
-    names = (event.name for event in profile.events())
-    called.update(name.removeprefix("torch_ext::") for name in names if "torch_ext::_" in name)
+    names = (event.name for event in profile.events() if event.name.startswith(prefix))
+    called.update(name.partition("::")[2].rstrip("_") for name in names)
 
 
-def assert_close(ours, exact, stock=None, name="result", roundings=1):
+def kernel_ops():
+    """Yields a counter that afterwards holds the calls of our kernel ops."""
+    return _ops_called("torch_ext::_")
+
+
+def stock_ops():
+    """Likewise for PyTorch's ops. One that works in place counts as its twin."""
+    return _ops_called("aten::")
+
+
+def assert_close(ours, exact, stock=None, name="result", roundings=1, dtype=None, slack=0.0):
     """Allows one rounding of each element, plus twice stock's worst error in the same dtype.
 
     Stock's error counts within limits: by luck it can be none, and in places it is plain wrong.
-    Those limits grow with the `roundings` of a result that passes through several layers.
+    Those limits grow with the `roundings` of a result that passes through several layers. `slack`
+    is what each element may be off besides, and `dtype` what `ours` was computed in.
     """
-    eps = torch.finfo(ours.dtype).eps
+    limits = torch.finfo(dtype or ours.dtype)
+    eps = limits.eps
     ours, exact = ours.detach().to(exact.device, torch.float64), exact.detach().double()
-    finite = exact[exact.isfinite()].abs()
-    scale = max(finite.max().item(), 1.0) if finite.numel() else 1.0
-    scale *= roundings**2
+    assert ours.shape == exact.shape, f"{name}: shape {ours.shape} for {exact.shape}"
+    is_finite = exact.isfinite()
+    torch.testing.assert_close(ours[~is_finite], exact[~is_finite], equal_nan=True, msg=name)
+    if not is_finite.any():
+        return
+    miss, exact = (ours - exact).where(is_finite, 0), exact.where(is_finite, 0)
+    scale = exact.abs().max().item()
+
     # Sums round in fp32. In float64 stock is the reference, so its own error cannot be seen.
-    least = (512 * eps if eps < 1e-10 else 16 * torch.finfo(torch.float32).eps) * scale
-    most = max(2 * eps * scale, 64 * least)
-    error = most
-    if stock is not None and exact.numel():
-        error = (stock.detach().to(exact) - exact).nan_to_num(0, 0, 0).abs().max().item()
-    torch.testing.assert_close(
-        ours,
-        exact,
-        rtol=eps,
-        atol=2 * min(max(error, least), most),
-        equal_nan=True,
-        msg=lambda text: f"{name}: {text}",
+    unit = (512 * eps if eps < 1e-10 else 16 * torch.finfo(torch.float32).eps) * roundings**2
+    if stock is None:
+        error = max(eps * roundings / 4, 16 * unit) * scale
+        usual_error, floor = eps * roundings / 4 * exact.square().mean().sqrt(), unit * scale
+    else:
+        # A result that cancels keeps the errors of its terms, which are near 1 in the tests.
+        size = max(scale, 1)
+        most, floor = max(2 * eps * roundings**2, 64 * unit) * size, unit * size
+        errors = (stock.detach().to(exact) - exact).nan_to_num(0, 0, 0).abs().clamp(max=most)
+        error, usual_error = max(errors.max().item(), floor), errors.square().mean().sqrt()
+    slack = slack + limits.tiny * eps + torch.zeros_like(exact)
+    is_wrong = ~(miss.abs() <= eps * exact.abs() + 2 * error + slack)
+    assert not is_wrong.any(), (
+        f"{name}: {int(is_wrong.sum())} of {exact.numel()} elements are wrong, by up to "
+        f"{miss[is_wrong].abs().max():.3g} where {2 * error:.3g} is allowed and the largest is {scale:.3g}"
     )
+
+    # In 16 bits, that could hide a result whose every element is a little too large or too small.
+    # Roundings cancel in the gain, and such an error does not.
+    power, excess = exact.square().sum(), (miss * exact).sum().abs()
+    chance = ((3 * usual_error + slack) * exact).norm() + 2 * floor * exact.abs().sum()
+    assert excess <= 0.008 * power + chance, f"{name}: too large or small by {excess / power:.2%}"
 
 
 def results(case, function, arguments, grad_output):
@@ -146,13 +171,18 @@ def upstream_gradient(case, arguments, device="cpu"):
     return gradient
 
 
+def references(case, arguments, dtype):
+    """An upstream gradient, and stock's results for it in float64 and in the arguments' dtype."""
+    gradient = upstream_gradient(case, arguments).to(dtype)
+    exact = results(case, case.stock, copies(arguments, "cpu", torch.float64), gradient.double())
+    return gradient, exact, results(case, case.stock, copies(arguments, "cpu"), gradient)
+
+
 def check(case, device, dtype, layout=None, function=None, arguments=None, roundings=1):
     """Checks everything that one call computes, and that it leaves its inputs alone."""
     arguments = arguments or case.arguments(device, dtype, layout)
     before = copies(arguments, "cpu")
-    gradient = upstream_gradient(case, before).to(dtype)
-    exact = results(case, case.stock, copies(before, "cpu", torch.float64), gradient.double())
-    stock = results(case, case.stock, copies(before, "cpu"), gradient)
+    gradient, exact, stock = references(case, before, dtype)
     gradient = arrange(case, "grad_output", gradient.to(device), layout)
     with poisoned_allocations():
         ours = results(case, function or case.ours, arguments, gradient)

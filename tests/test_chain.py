@@ -32,8 +32,25 @@ class Chain(Case):
         for seed, which in enumerate(("first", "second")):
             values = noise(4, channels, seed=5 + seed) / 2
             values[1:3] = values[1:3].abs() + 0.75
+            # Unshifted, the first scale would be undone by the second norm, and have no gradient.
+            values[3] -= int(which == "first")
             if self.options[which]:
                 tensors |= {f"{which}_{name}": v for name, v in zip(VECTORS, values, strict=True)}
+        return self.clear_of_kinks(tensors)
+
+    def clear_of_kinks(self, tensors):
+        """Moves the inputs that a rounding could carry over a kink of the first activation.
+
+        Each would flip a gradient in stock too, and the tolerance follows stock's error.
+        """
+        training, activation = self.options["first"] or (False, None)
+        tensors = {name: tensor.bfloat16().double() for name, tensor in tensors.items()}
+        x, vectors = tensors["input"], [tensors.get(f"first_{name}") for name in VECTORS]
+        for _ in range(4 * (activation in KINKS)):
+            z = F.batch_norm(x, *(vector.clone() for vector in vectors), training)
+            for kink in KINKS[activation]:
+                x += 0.5 * (z - kink).sign() * ((z - kink).abs() < 0.05)
+            x.copy_(x.bfloat16())
         return tensors
 
     @staticmethod
@@ -162,6 +179,17 @@ def test_a_large_mean_keeps_its_spread(device):
         exact = case.stock(**copies(arguments, "cpu", torch.float64), **case.options)
         found = case.ours(**arguments, **case.options)
     torch.testing.assert_close(found.cpu().double(), exact, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=short)
+def test_a_large_constant_channel(dtype, device):
+    case = chain((32, 32, 40, 40), first=(True, "silu"), second=None)
+    arguments = case.arguments(device, dtype, channels_last)
+    with torch.no_grad():
+        arguments["input"][:, 0] = 1000
+        found = case.ours(**arguments, **case.options)
+        exact = case.stock(**copies(arguments, "cpu", torch.float64), **case.options)
+    assert_close(found[:, 0], exact[:, 0], roundings=2)
 
 
 def test_nan_stays_in_its_channel(device):

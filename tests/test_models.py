@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import statistics
 
 import numpy
 import pytest
@@ -13,7 +14,7 @@ import transformers
 from sklearn.datasets import load_digits, load_sample_images
 
 import torch_ext
-from tests.checks import kernel_ops, noise
+from tests.checks import kernel_ops, noise, stock_ops
 from tests.layouts import channels_last
 
 
@@ -62,6 +63,34 @@ MODELS = {
 }
 
 
+# In a training step: the convolutions that work between norms, and the activations and sums that
+# are left to stock.
+FUSED = {
+    "mobilenetv2": (16, 0, 10),
+    "mobilenetv3": (11, 10, 0),
+    "mobilenetv4": (13, 0, 0),
+    "efficientnet": (2, 2, 0),
+    "tf_efficientnetv2": (6, 8, 1),
+    "convnext": (0, 4, 4),
+    "resnet_d": (0, 0, 0),
+    "seresnext": (4, 16, 8),
+    "regnet": (0, 13, 0),
+    "ghostnet": (20, 8, 16),
+    "mixnet": (2, 13, 0),
+    "rexnet": (7, 10, 2),
+    "mobilevit": (7, 9, 18),
+    "torchvision_mobilenet_v2": (16, 0, 0),
+    "torchvision_mobilenet_v3": (11, 10, 0),
+    "torchvision_mnasnet": (17, 0, 0),
+    "torchvision_shufflenet": (17, 0, 0),
+    "torchvision_resnet": (0, 0, 0),
+    "torchvision_densenet": (0, 1, 0),
+    "transformers_resnet": (0, 0, 0),
+    "transformers_mobilenet_v2": (8, 0, 10),
+    "transformers_conformer": (0, 11, 14),
+}
+
+
 def output_of(model, x):
     output = model(x)
     return output if isinstance(output, torch.Tensor) else output.last_hidden_state
@@ -95,6 +124,12 @@ def test_matches_stock(name, device):
         found = everything_of(ours, x.to(device))
     torch.testing.assert_close(found, everything_of(stock, x.to(device)), rtol=1e-5, atol=1e-5)
     assert called
+    with stock_ops() as left:
+        output_of(ours.train(), x.to(device))
+    assert not left["batch_norm"]
+    activations = sum(left[name] for name in ("relu", "hardtanh", "silu", "hardswish", "gelu"))
+    chains = called["_depthwise_normed_forward"] // 2 if device == "cpu" else FUSED[name][0]
+    assert (chains, activations, left["add"]) == FUSED[name]
 
     torch_ext.revert(ours)
     assert [type(module) for module in ours.modules()] == [
@@ -118,14 +153,27 @@ def test_errs_no_more_than_stock_in_lower_precision(name, dtype):
     with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
         found = [everything_of(model, x.float()) for model in models[1:]]
 
-    def flat(values):
-        values = values.values() if isinstance(values, dict) else values
-        return torch.cat([value.double().flatten() for value in values if value is not None])
+    for results in zip(*found, exact, strict=True):
+        assert_errs_as_stock(*map(by_name, results))
 
-    for ours, theirs, reference in zip(*found, exact, strict=True):
-        errors = [(flat(values) - flat(reference)).norm() for values in (ours, theirs)]
-        # In fp32, the error is that of the few activations that a rounding carries over a kink.
-        assert errors[0] <= 2 * errors[1] + 0.02 * flat(reference).norm()
+
+def by_name(values):
+    values = [values] if isinstance(values, torch.Tensor) else values
+    named = values if isinstance(values, dict) else dict(enumerate(values))
+    return {name: value for name, value in named.items() if value is not None}
+
+
+def assert_errs_as_stock(ours, stock, exact):
+    """Each tensor on its own. Stock's error on one of them can be small by luck, or in fp32 lack
+    the few activations that a rounding carries over a kink, so its usual error counts too."""
+
+    def errors(found):
+        return {name: (found[name].double() - exact[name]).norm().item() for name in exact}
+
+    sizes, theirs = {name: exact[name].double().norm().item() for name in exact}, errors(stock)
+    usual = statistics.median(theirs[name] / sizes[name] for name in exact if sizes[name])
+    for name, error in errors(ours).items():
+        assert error <= 4 * max(theirs[name], usual * sizes[name]) + 0.01 * sizes[name], name
 
 
 def test_pretrained_model_predicts_the_same(device):

@@ -77,9 +77,9 @@ def results(function, arguments, keywords, parameters=()):
     return [output, *gradients, *(t for t in tensors if t.is_floating_point())]
 
 
-def compare(found, exact):
-    for ours, reference in zip(found, exact, strict=True):
-        assert_close(ours, reference, roundings=2)
+def compare(found, exact, stock):
+    for one in zip(found, exact, stock, strict=True):
+        assert_close(*one)
 
 
 @dtypes
@@ -90,7 +90,11 @@ def test_op_samples(name, dtype, device):
     assert samples
     for sample in samples:
         found = []
-        for function, place in ((ours, (device, dtype)), (stock, ("cpu", torch.float64))):
+        for function, place in (
+            (ours, (device, dtype)),
+            (stock, ("cpu", torch.float64)),
+            (stock, ("cpu", dtype)),
+        ):
             arguments = [copied(value, *place) for value in (sample.input, *sample.args)]
             keywords = {key: copied(value, *place) for key, value in sample.kwargs.items()}
             found.append(results(function, arguments, keywords))
@@ -131,16 +135,14 @@ def test_module_samples(name, training, dtype, device):
     assert samples
     for sample in samples:
         layer = build(name, sample.constructor_input).to(device, dtype).train(training)
-        stock = copy.deepcopy(layer).to("cpu", torch.float64)
-        assert type(torch_ext.accelerate(layer)) is not type(stock)
-        inputs = sample.forward_input.args
-        exact_inputs = [copied(value, "cpu", torch.float64) for value in inputs]
-        compare(
-            *(
-                results(one, given, {}, [*one.parameters(), *one.buffers()])
-                for one, given in ((layer, inputs), (stock, exact_inputs))
-            )
-        )
+        layers = layer, *(copy.deepcopy(layer).to("cpu", one) for one in (torch.float64, dtype))
+        assert type(torch_ext.accelerate(layer)) is not type(layers[1])
+        places = (device, dtype), ("cpu", torch.float64), ("cpu", dtype)
+        found = []
+        for one, place in zip(layers, places, strict=True):
+            inputs = [copied(value, *place) for value in sample.forward_input.args]
+            found.append(results(one, inputs, {}, [*one.parameters(), *one.buffers()]))
+        compare(*found)
 
 
 def test_module_error_inputs(device):

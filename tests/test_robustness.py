@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import random
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -25,8 +26,8 @@ from torch_ext.ops import batch_norm, depthwise
 OPS = sorted(
     name.removeprefix("torch_ext::")
     for name in torch._C._dispatch_get_all_op_names()
-    # The collectives need a process group, and any switches are sound.
-    if name.startswith("torch_ext::") and "::_all_" not in name and "switches" not in name
+    # The collectives need a process group, any switches are sound, and the driver takes nothing.
+    if name.startswith("torch_ext::") and not re.search("::_all_|switches|driver", name)
 )
 INTEGERS = [-(2**63), -(2**31), -1, 0, 1, 2, 3, 7, 64, 2**30, 2**31 - 1, 2**32 + 1, 2**63 - 1]
 NUMBERS = [-1.0, 0.0, 1.0, 1e300, float("inf"), float("nan")]
@@ -78,7 +79,7 @@ def sound_calls(device):
 
 
 def guessed_call(op, device):
-    """Near enough to sound, for the ops that are Python and those that take only numbers."""
+    """For the ops that are Python, and those that take only numbers."""
     kinds = {"Tensor": lambda: torch.rand(2, 2, 3, 3, device=device), "int": int, "bool": bool}
     kinds |= {"float": lambda: 0.5, "List[int]": lambda: [1], "str": lambda: "same"}
     kinds["List[Tensor]"] = lambda: [torch.rand(3, device=device)]
@@ -86,9 +87,19 @@ def guessed_call(op, device):
     arguments = {one.name: kinds.get(str(one.type), type(None))() for one in required}
     if "conv" in op.name():
         arguments["weight"] = torch.rand(2, 1, 3, 3, device=device)
+    if "result" in arguments and ("conv" in op.name() or "adaptive" in op.name()):
+        arguments["result"] = torch.rand(2, 2, 1, 1, device=device)
     if "1d" in op.name():
         arguments = tree_map_only(torch.Tensor, lambda t: t[..., 0], arguments)
-    return arguments | {name: [] for name in ("max_exp_avg_sqs", "residuals") if name in arguments}
+    if "batch_norm" in op.name():
+        arguments |= {"training": True, "momentum": 0.1}
+    if "adamw" in op.name():
+        arguments |= {
+            "steps": [torch.ones((), device=device)],
+            "max_exp_avg_sqs": [],
+            "residuals": [],
+        }
+    return arguments
 
 
 def absurd(kind, value, draw, device):
@@ -133,7 +144,11 @@ def absurd(kind, value, draw, device):
 @pytest.mark.parametrize("name", OPS)
 def test_absurd_arguments_give_a_clear_error_or_a_result(name, device):
     op, draw = op_named(name), random.Random(name)
+    if name.startswith("_cuda_") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
     starts = sound_calls(device).get(op) or [guessed_call(op, device)]
+    for start in starts:
+        op(**tree_map_only(torch.Tensor, torch.clone, start))
     refusals = 0
     for _ in range(150):
         arguments = tree_map_only(torch.Tensor, torch.clone, draw.choice(starts))

@@ -60,18 +60,20 @@ class Step:
             self._model = torch.compile(model, dynamic=False)
 
     def __call__(self) -> Tensor:
-        """Returns the loss."""
+        """Returns the logits."""
         with torch.set_grad_enabled(not self._infers):
-            loss = self.loss()
+            logits = self.logits()
+            loss = F.cross_entropy(logits.float(), self._labels)
         if not self._infers:
             loss.backward()
             self._optimizer.step()
             self._optimizer.zero_grad()
-        return loss.detach()
+        return logits.detach()
 
-    def loss(self) -> Tensor:
-        with torch.autocast("cuda", torch.bfloat16, enabled=self._is_cuda):
-            return F.cross_entropy(self._model(self._images), self._labels)
+    def logits(self, autocasts: bool = True) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16, enabled=self._is_cuda and autocasts):
+            logits: Tensor = self._model(self._images)
+        return logits
 
     def wall_time(self, seconds: float = 0.15) -> float:
         """Milliseconds a step, over about `seconds`."""
