@@ -82,7 +82,10 @@ def _ops_called(prefix):
     called = collections.Counter()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield called
-    names = (event.name for event in profile.events() if event.name.startswith(prefix))
+    events = (event for event in profile.events() if event.name.startswith(prefix))
+    names = (
+        one.name for one in events if not getattr(one.cpu_parent, "name", "").startswith("aten::")
+    )
     called.update(name.partition("::")[2].rstrip("_") for name in names)
 
 
@@ -92,7 +95,7 @@ def kernel_ops():
 
 
 def stock_ops():
-    """Likewise for PyTorch's ops. One that works in place counts as its twin."""
+    """Likewise for PyTorch's outermost ops. One that works in place counts as its twin."""
     return _ops_called("aten::")
 
 

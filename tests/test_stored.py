@@ -83,6 +83,6 @@ def test_graph_with_every_node(device):
     rig.graph = torch_ext.graph.pygraph(device=device)
     rig.graph.deserialize(text)
     assert json.loads(rig.graph.serialize())["nodes"] == json.loads(text)["nodes"]
-    pack = {uid: tensor.to(device) for uid, tensor in buffers["before"].items()}
+    pack = {uid: t.to(device) if t.numel() > 1 else t for uid, t in buffers["before"].items()}
     rig.graph.execute(pack, rig.workspace())
     torch.testing.assert_close(pack, buffers["after"], check_device=False)

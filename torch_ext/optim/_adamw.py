@@ -112,7 +112,7 @@ class _Base(torch.optim.Optimizer):
         return super().__getstate__() | {"max_grad_norm": self.max_grad_norm}
 
 
-class AdamW(_Base, torch.optim.AdamW):
+class AdamW(_Base, torch.optim.AdamW):  # type: ignore[override]
     """`torch.optim.AdamW`, with its arguments, results and state dict.
 
     `foreach` and `capturable` are only recorded: the step is always one op, and capturable.
