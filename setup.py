@@ -18,7 +18,8 @@ from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
 SOURCES = Path("csrc")
-HOST_SOURCES = sorted(path for path in SOURCES.rglob("*.cpp") if not path.name.startswith("cpu"))
+CPU_SOURCES = sorted({*SOURCES.rglob("cpu*.cpp"), *SOURCES.rglob("cpu/*.cpp")})
+HOST_SOURCES = sorted(set(SOURCES.rglob("*.cpp")) - set(CPU_SOURCES))
 FLAGS = ["-std=c++20", "-O3"]
 HOST_FLAGS = [*FLAGS, "-g0", "-fvisibility=hidden", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
 CPU_FLAGS = ["-ffp-contract=fast", "-fno-math-errno"]
@@ -180,7 +181,7 @@ def describe_build() -> tuple[list[Extension], dict[str, object]]:
     libraries: list[Extension] = []
     for name, flags in INSTRUCTION_SETS.items():
         # The first library compiles the host code, and the others link its objects.
-        sources = [*SOURCES.rglob("cpu*.cpp"), *([] if libraries else HOST_SOURCES)]
+        sources = [*CPU_SOURCES, *([] if libraries else HOST_SOURCES)]
         libraries.append(
             library(f"_cpu_{name}", sources, {"cxx": [*HOST_FLAGS, *CPU_FLAGS, *flags]})
         )

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import harness, report
+from torch_ext._ops.depthwise import plan
 from torch_ext.functional import depthwise_conv2d
-from torch_ext.ops.depthwise import plan
 
 Layer = tuple[tuple[int, int, int, int], tuple[int, int], int]  # input shape, filter, dilation
 

@@ -41,7 +41,7 @@ def device(request):
 
 @pytest.fixture
 def switch():
-    """Sets the bits of csrc/common/switches.h until the test ends."""
+    """Sets the bits of csrc/common/host/switches.h until the test ends."""
 
     def set_bits(bits):
         for device in ["cpu", "cuda"][: 1 + torch.cuda.is_available()]:

@@ -22,8 +22,8 @@ from tests.cases.adamw import (
 )
 from tests.checks import DTYPES, assert_close, message_of, noise, poisoned_allocations, short
 from tests.layouts import LAYOUTS, channels_last, misaligned, reversed_axes
+from torch_ext._ops import adamw_step
 from torch_ext.functional import adamw_
-from torch_ext.ops import adamw_step
 from torch_ext.optim import AdamW, TransformersAdamW
 
 BF16, FP16, FP32, FP64 = DTYPES

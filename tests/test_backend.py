@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import torch_ext
 from tests.checks import kernel_ops, noise
 from tests.layouts import DENSE, channels_last
-from torch_ext.fusion import backend, rewrite
+from torch_ext.fusion import _rewrite as rewrite
+from torch_ext.fusion import backend
 
 
 def network():

@@ -24,8 +24,8 @@ from tests.checks import (
     upstream_gradient,
 )
 from tests.layouts import DENSE, LAYOUTS, channels_last
+from torch_ext._ops import batch_norm as ops
 from torch_ext.functional import batch_norm
-from torch_ext.ops import batch_norm as ops
 
 pytestmark = pytest.mark.usefixtures("no_small_kernels")
 

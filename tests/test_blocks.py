@@ -20,7 +20,7 @@ from tests.checks import kernel_ops, noise
 from tests.layouts import channels_last
 from tests.test_accelerate import TRANSFORMS
 from torch_ext import accelerate
-from torch_ext.fusion import program
+from torch_ext.fusion import _program as program
 
 SEEN = []
 

@@ -10,7 +10,7 @@ from tests.cases.activation import ACTIVATIONS, activate
 from tests.checks import DTYPES, KINKS, Case, assert_close, check, copies, kernel_ops, noise, short
 from tests.layouts import DENSE, LAYOUTS, channels_last
 from tests.recording import Calls
-from torch_ext.ops.chain import Norm, normed_depthwise
+from torch_ext._ops.chain import Norm, normed_depthwise
 
 pytestmark = pytest.mark.usefixtures("no_small_kernels")
 

@@ -20,7 +20,7 @@ for name, accelerates in [("inductor", True), (backend, False)]:
 """
 
 NEW_BACKWARD = """
-from torch_ext.ops import pool
+from torch_ext._ops import avg_pool as pool
 _backward = pool._Pool.backward
 pool._Pool.backward = staticmethod(lambda ctx, gradient: _backward(ctx, gradient.new_zeros(gradient.shape)))
 """

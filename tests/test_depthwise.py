@@ -10,7 +10,7 @@ from expecttest import assert_expected_inline
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.cases.depthwise import THUMBNAILS, TUNED, TYPICAL, Depthwise, DepthwiseByDefinition, conv
+from tests.cases.depthwise import SMALL_MAPS, TUNED, TYPICAL, Depthwise, DepthwiseByDefinition, conv
 from tests.checks import (
     DTYPES,
     H100,
@@ -25,9 +25,9 @@ from tests.checks import (
     upstream_gradient,
 )
 from tests.layouts import DENSE, LAYOUTS, channels_last
+from torch_ext._ops import depthwise, depthwise_autograd
 from torch_ext.functional import depthwise_conv2d
 from torch_ext.nn import DepthwiseConv2d
-from torch_ext.ops import depthwise, depthwise_autograd
 
 pytestmark = pytest.mark.usefixtures("no_small_kernels")
 
@@ -105,7 +105,7 @@ def test_size_one_dimensions_with_odd_strides(device):
     check(conv((64, 6, 1, 1), 3, padding=1), device, torch.bfloat16, layouts)
 
 
-@pytest.mark.parametrize("case", THUMBNAILS, ids=str)
+@pytest.mark.parametrize("case", SMALL_MAPS, ids=str)
 def test_small_maps_with_pixels_on_four_byte_boundaries(case, device):
     def shifted(tensor):
         wider = torch.nn.functional.pad(tensor, (0, 0, 0, 0, 2, 2), value=torch.nan)
@@ -114,7 +114,7 @@ def test_small_maps_with_pixels_on_four_byte_boundaries(case, device):
     check(case, device, torch.bfloat16, shifted)
     x, weight = (case.tensors()[name].bfloat16() for name in ("input", "weight"))
     plan = functools.partial(depthwise.plan, weight=weight, padding="same", limits=H100)
-    assert plan(shifted(x))["kernel"] == "thumbnails"
+    assert plan(shifted(x))["kernel"] == "nhwc_small_map_mma"
     assert plan(shifted(x), backward=True) == plan(channels_last(x), backward=True)
 
 
@@ -308,18 +308,18 @@ def test_plans():
     assert_expected_inline(
         "\n".join(lines),
         """\
-kernel=mosaic_fma channels=64 across=32 strips=8 slots=17 blocks=255 warps=8 stages=4 shared_bytes=69120 workspace_bytes=0
-kernel=mosaic_fma channels=64 across=2 strips=8 slots=132 blocks=132 warps=8 stages=4 shared_bytes=84992 workspace_bytes=306240
-kernel=planes_fma channels=4 images=3 bands=5 rows=3 slots=44 blocks=660 warps=4 stages=1 shared_bytes=24792 workspace_bytes=0
-kernel=planes_fma channels=4 images=3 bands=3 rows=5 slots=44 blocks=660 warps=4 stages=1 shared_bytes=43600 workspace_bytes=102080
+kernel=nhwc_fma channels=64 across=32 strips=8 slots=17 blocks=255 warps=8 stages=4 shared_bytes=69120 workspace_bytes=0
+kernel=nhwc_fma channels=64 across=2 strips=8 slots=132 blocks=132 warps=8 stages=4 shared_bytes=84992 workspace_bytes=306240
+kernel=nchw_fma channels=4 images=3 bands=5 rows=3 slots=44 blocks=660 warps=4 stages=1 shared_bytes=24792 workspace_bytes=0
+kernel=nchw_fma channels=4 images=3 bands=3 rows=5 slots=44 blocks=660 warps=4 stages=1 shared_bytes=43600 workspace_bytes=102080
 kernel=thumbnails channels=16 images=8 slots=16 blocks=384 warps=8 stages=1 shared_bytes=57344 workspace_bytes=0
 kernel=thumbnails channels=16 images=8 slots=16 blocks=384 warps=8 stages=1 shared_bytes=114688 workspace_bytes=1228800
-kernel=planes_mma channels=4 images=8 bands=1 rows=14 slots=5 blocks=480 warps=4 stages=1 shared_bytes=28880 workspace_bytes=0
-kernel=planes_mma channels=4 images=8 bands=1 rows=14 slots=4 blocks=384 warps=4 stages=1 shared_bytes=42448 workspace_bytes=307200
-kernel=mosaic_mma channels=16 across=19 strips=16 slots=2 blocks=120 warps=16 stages=2 shared_bytes=65536 workspace_bytes=0
-kernel=mosaic_mma channels=16 across=19 strips=16 slots=2 blocks=120 warps=16 stages=2 shared_bytes=131072 workspace_bytes=384000
-kernel=planes_mma channels=4 images=4 bands=1 rows=28 slots=11 blocks=528 warps=4 stages=1 shared_bytes=54512 workspace_bytes=0
-kernel=planes_mma channels=4 images=2 bands=2 rows=14 slots=8 blocks=384 warps=4 stages=1 shared_bytes=40800 workspace_bytes=307200""",
+kernel=nchw_mma channels=4 images=8 bands=1 rows=14 slots=5 blocks=480 warps=4 stages=1 shared_bytes=28880 workspace_bytes=0
+kernel=nchw_mma channels=4 images=8 bands=1 rows=14 slots=4 blocks=384 warps=4 stages=1 shared_bytes=42448 workspace_bytes=307200
+kernel=nhwc_mma channels=16 across=19 strips=16 slots=2 blocks=120 warps=16 stages=2 shared_bytes=65536 workspace_bytes=0
+kernel=nhwc_mma channels=16 across=19 strips=16 slots=2 blocks=120 warps=16 stages=2 shared_bytes=131072 workspace_bytes=384000
+kernel=nchw_mma channels=4 images=4 bands=1 rows=28 slots=11 blocks=528 warps=4 stages=1 shared_bytes=54512 workspace_bytes=0
+kernel=nchw_mma channels=4 images=2 bands=2 rows=14 slots=8 blocks=384 warps=4 stages=1 shared_bytes=40800 workspace_bytes=307200""",
     )
 
 
@@ -338,7 +338,7 @@ def test_common_layers_get_a_tuned_plan_that_fits(
     limits, dtype, shape, k, stride, memory_format, backward
 ):
     plan = plan_of((*shape, shape[-1]), k, stride, dtype, memory_format, backward, limits)
-    assert plan["kernel"] != "general"
+    assert plan["kernel"] != "direct_generic"
     assert plan["shared_bytes"] <= limits[1]
     assert plan["workspace_bytes"] <= 16e6
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.cases.depthwise import conv
 from tests.checks import DTYPES, H100, RTX_4090, check, check_on_gpu
 from tests.layouts import DENSE, LAYOUTS
-from torch_ext.ops.depthwise import plan
+from torch_ext._ops.depthwise import plan
 
 pytestmark = pytest.mark.usefixtures("no_small_kernels")
 
@@ -101,8 +101,8 @@ def test_plans():
 (1, 11) dilation 1 torch.float32: lattice, lattice
 (3, 3) dilation 6 torch.bfloat16: lattice, lattice
 (3, 3) dilation 6 torch.float32: lattice, lattice
-(4,) dilation 1 torch.bfloat16: lines_fma, lattice
-(4,) dilation 1 torch.float32: lines_fma, lattice
-(31,) dilation 1 torch.bfloat16: lines_mma, lattice
-(31,) dilation 1 torch.float32: lines_fma, lattice""",
+(4,) dilation 1 torch.bfloat16: conv1d_fma, lattice
+(4,) dilation 1 torch.float32: conv1d_fma, lattice
+(31,) dilation 1 torch.bfloat16: conv1d_mma, lattice
+(31,) dilation 1 torch.float32: conv1d_fma, lattice""",
     )

@@ -14,8 +14,8 @@ from tests.cases.pool import CASES, TYPICAL, adaptive, pool
 from tests.checks import DTYPES, H100, assert_close, check, check_on_gpu, message_of, noise, short
 from tests.layouts import DENSE, LAYOUTS, channels_last, poison
 from torch_ext import nn
+from torch_ext._ops.avg_pool import plan
 from torch_ext.functional import adaptive_avg_pool1d, adaptive_avg_pool2d, avg_pool1d, avg_pool2d
-from torch_ext.ops.pool import plan
 
 
 @st.composite

@@ -21,7 +21,7 @@ from tests.graphs import Rig
 from tests.layouts import channels_last
 from tests.recording import Calls, forward_and_backward
 from tests.test_blocks import two_blocks
-from torch_ext.ops import batch_norm, depthwise
+from torch_ext._ops import batch_norm, depthwise
 
 OPS = sorted(
     name.removeprefix("torch_ext::")

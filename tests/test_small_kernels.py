@@ -9,8 +9,8 @@ from tests import test_values as test_values_file
 from tests.cases import batch_norm, depthwise
 from tests.checks import DTYPES, H100, check, short
 from tests.layouts import DENSE, channels_last
-from torch_ext.ops import batch_norm as norm_ops
-from torch_ext.ops import depthwise as depthwise_ops
+from torch_ext._ops import batch_norm as norm_ops
+from torch_ext._ops import depthwise as depthwise_ops
 
 CASES = [
     *(
@@ -67,8 +67,8 @@ def test_the_cases_reach_every_size_of_cluster():
             plan = depthwise_ops.plan(
                 x, tensors["weight"].float(), **window, backward=True, limits=H100
             )
-            if plan["kernel"] == "points":
-                points.add("workspace" if plan["workspace_bytes"] else plan["slots"])
+            if plan["kernel"] == "direct_square":
+                points.add("workspace" if plan["workspace_bytes"] else plan["splits"])
     assert (points, norms) == ({1, 2, 4, 8, "workspace"}, {1, 2, 4, 8})
 
 
@@ -80,7 +80,7 @@ def test_no_cluster_is_larger_than_the_device_allows(largest):
         norm = norm_ops.plan(x, limits=limits)
         points = depthwise_ops.plan(x, weight, 1, 1, backward=True, limits=limits)
         sizes |= {norm["parts"]} if norm["kernel"] == "small" else set()
-        sizes |= set() if points["workspace_bytes"] else {points["slots"]}
+        sizes |= set() if points["workspace_bytes"] else {points["splits"]}
     assert max(sizes) == largest
 
 
@@ -111,8 +111,8 @@ def test_plans():
 (1, 180, 14, 14) stride 1: points 156x8, small 45x7
 (1, 24, 56, 56) stride 3136: points 312x8, small 192x4
 (1, 24, 56, 56) stride 1: points 392x8, small 48x8
-(8, 57, 28, 28) stride 784: planes_mma 456x4, small 114x16
+(8, 57, 28, 28) stride 784: nchw_mma 456x4, small 114x16
 (8, 57, 28, 28) stride 1: points 528x8, small 64x16
-(64, 57, 28, 28) stride 784: planes_mma 627x4, planes 114x16
+(64, 57, 28, 28) stride 784: nchw_mma 627x4, planes 114x16
 (64, 57, 28, 28) stride 1: points 528x8, pixels 132x16""",
     )

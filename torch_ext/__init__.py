@@ -1,9 +1,9 @@
 """Drop-in PyTorch layers that run at the speed of memory."""
 
 from torch_ext import dtypes, functional, graph, nn, optim
-from torch_ext.fusion.accelerate import accelerate
-from torch_ext.fusion.explain import explain
-from torch_ext.fusion.revert import revert
+from torch_ext.fusion._accelerate import accelerate
+from torch_ext.fusion._explain import explain
+from torch_ext.fusion._revert import revert
 
 __all__ = ["accelerate", "dtypes", "explain", "functional", "graph", "nn", "optim", "revert"]
 __version__ = "0.1.0"

@@ -1,10 +1,10 @@
 """The operators as functions. Namesakes of torch.nn.functional's take the same arguments."""
 
-from torch_ext.ops.adamw import adamw_
-from torch_ext.ops.batch_norm import batch_norm
-from torch_ext.ops.depthwise import depthwise_conv1d, depthwise_conv2d
-from torch_ext.ops.glu import depthwise_conv2d_glu
-from torch_ext.ops.pool import adaptive_avg_pool1d, adaptive_avg_pool2d, avg_pool1d, avg_pool2d
+from torch_ext._ops.adamw import adamw_
+from torch_ext._ops.avg_pool import adaptive_avg_pool1d, adaptive_avg_pool2d, avg_pool1d, avg_pool2d
+from torch_ext._ops.batch_norm import batch_norm
+from torch_ext._ops.depthwise import depthwise_conv1d, depthwise_conv2d
+from torch_ext._ops.depthwise_glu import depthwise_conv2d_glu
 
 __all__ = [
     "adamw_",

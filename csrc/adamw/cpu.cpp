@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "common/parallel.h"
-#include "common/simd.h"
+#include "common/cpu/parallel.h"
+#include "common/cpu/simd.h"
 
 #include "adamw/update.h"
 

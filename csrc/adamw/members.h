@@ -5,7 +5,7 @@
 #include <array>
 
 #include "adamw/problem.h"
-#include "common/tensor.h"
+#include "common/host/tensor.h"
 
 // From CPython's stable ABI. They are null in a process without Python.
 extern "C" {

@@ -1,15 +1,15 @@
 #include <cmath>
 
 #include "adamw/members.h"
-#include "common/json.h"
-#include "common/request.h"
+#include "common/host/json.h"
+#include "common/host/request.h"
 
 namespace torch_ext::adamw {
 namespace {
 
 using Tensors = std::vector<Tensor>;
 
-// A group's entries in the op's `numbers` and `options`. torch_ext/ops/adamw.py writes them.
+// A group's entries in the op's `numbers` and `options`. torch_ext/_ops/adamw.py writes them.
 struct GroupNumbers {
   double lr, beta1, beta2, eps, weight_decay;
 };

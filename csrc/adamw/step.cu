@@ -2,7 +2,7 @@
 // counts the step, which no block of the update could do while others still read the counters; and
 // for clipping, one more launch sums the gradients' squares.
 #include "adamw/tables.cuh"
-#include "common/launch.cuh"
+#include "common/cuda/launch.cuh"
 
 #include "adamw/update.h"
 

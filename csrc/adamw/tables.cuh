@@ -3,7 +3,7 @@
 #pragma once
 
 #include "adamw/problem.h"
-#include "common/ptx.cuh"
+#include "common/cuda/ptx.cuh"
 
 namespace torch_ext::adamw {
 

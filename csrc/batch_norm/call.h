@@ -2,7 +2,7 @@
 #pragma once
 
 #include "batch_norm/plan.h"
-#include "common/request.h"
+#include "common/host/request.h"
 
 namespace torch_ext::batch_norm {
 

@@ -3,9 +3,9 @@
 
 #include "batch_norm/problem.h"
 #include "common/activation.h"
-#include "common/affine.h"
+#include "common/norm/affine.h"
+#include "common/norm/shifted_sums.h"
 #include "common/number.h"
-#include "common/tally.h"
 
 namespace torch_ext::batch_norm {
 
@@ -17,10 +17,10 @@ struct Coefficients : Affine<V> {
 
 // A tally's sums, taken about `pivot` instead of its own.
 template <typename Value>
-KERNEL_CODE Sums sums_about(double pivot, const Tally<Value>& tally) {
-  const Tally<double> moved =
-      Tally<double>{tally.count, tally.pivot, tally.first, tally.second}.about(pivot);
-  return {moved.first, moved.second};
+KERNEL_CODE Sums sums_about(double pivot, const ShiftedSums<Value>& tally) {
+  const ShiftedSums<double> moved =
+      ShiftedSums<double>{tally.count, tally.pivot, tally.sum, tally.sum_sq}.about(pivot);
+  return {moved.sum, moved.sum_sq};
 }
 
 // Everything that happens once a channel, between the passes.

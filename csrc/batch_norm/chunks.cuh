@@ -2,7 +2,7 @@
 #pragma once
 
 #include "batch_norm/plan.h"
-#include "common/ptx.cuh"
+#include "common/cuda/ptx.cuh"
 
 namespace torch_ext::batch_norm {
 
@@ -128,11 +128,12 @@ class PlaneChunks {
 
 // One tensor's memory from a thread's first channel on.
 template <typename T, bool kWhole>
-class Strand {
+class ChannelStream {
   using Chunk = ChunkOf<T, false>;
 
  public:
-  DEVICE Strand(const View& view, int channel) : view_(view), start_(view.at<T>(0, channel)) {
+  DEVICE ChannelStream(const View& view, int channel)
+      : view_(view), start_(view.at<T>(0, channel)) {
     if (kWhole) start_ = reinterpret_cast<T*>(pinned(reinterpret_cast<uint64_t>(start_)));
   }
 

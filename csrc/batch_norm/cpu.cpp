@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "batch_norm/plan.h"
-#include "common/parallel.h"
-#include "common/simd.h"
+#include "common/cpu/parallel.h"
+#include "common/cpu/simd.h"
 
 #include "batch_norm/channel.h"
 

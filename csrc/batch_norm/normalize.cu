@@ -5,8 +5,8 @@
 // again only what did not stay on chip. Where all channels are too much for the chip, the grid
 // takes the groups in rounds.
 #include "batch_norm/passes.cuh"
-#include "common/launch.cuh"
-#include "common/switches.h"
+#include "common/cuda/launch.cuh"
+#include "common/host/switches.h"
 
 namespace torch_ext::batch_norm {
 namespace {
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   using Chunks = std::conditional_t<kChannelsLast, PixelChunks<T, kWhole>, PlaneChunks<T, kWhole>>;
   using Passes = std::conditional_t<kBackward, Backward<T, Chunks>, Forward<T, Chunks>>;
   const Scratch<T, kChannelsLast> scratch(plan);
-  const Extras given(p);
+  const FusedFlags given(p);
   const int at_once = plan.groups_per_round.value,
             part = plan.groups_per_round.quotient(blockIdx.x);
   await_previous_kernel();
@@ -35,24 +35,24 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     const Chunks chunks(p, plan, group, part);
     const Ring ring(plan, group < plan.groups ? chunks.items() : 0);
     Passes passes(p, chunks);
-    const auto fetch_for_reduce = [&](Extras extras) {
-      return [&, extras](int item, char* slot) { passes.fetch_for_reduce(extras, item, slot); };
+    const auto fetch_for_reduce = [&](FusedFlags flags) {
+      return [&, flags](int item, char* slot) { passes.fetch_for_reduce(flags, item, slot); };
     };
     const auto fetch_for_apply = [&](int item, char* slot) {
       passes.fetch_for_apply(given, item, slot);
     };
-    const auto fetch_all = [&](Extras extras) {
-      return [&, extras](int item, char* slot) {
-        passes.fetch_for_reduce(extras, item, slot), passes.fetch_for_apply(extras, item, slot);
+    const auto fetch_all = [&](FusedFlags flags) {
+      return [&, flags](int item, char* slot) {
+        passes.fetch_for_reduce(flags, item, slot), passes.fetch_for_apply(flags, item, slot);
       };
     };
-    const auto reduce = [&](Extras extras) {
-      ring.walk_up(fetch_for_reduce(extras),
-                   [&](int item, char* slot) { passes.reduce(extras, item, slot); });
+    const auto reduce = [&](FusedFlags flags) {
+      ring.walk_up(fetch_for_reduce(flags),
+                   [&](int item, char* slot) { passes.reduce(flags, item, slot); });
     };
-    const auto apply = [&](Extras extras) {
-      ring.walk_down(fetch_all(extras),
-                     [&](int item, char* slot) { passes.apply(extras, item, slot); });
+    const auto apply = [&](FusedFlags flags) {
+      ring.walk_down(fetch_all(flags),
+                     [&](int item, char* slot) { passes.apply(flags, item, slot); });
     };
 
     // One thread reads each channel's parameters. They go ahead of the queue of chunks, unless the

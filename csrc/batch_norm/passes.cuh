@@ -1,7 +1,7 @@
 // What a thread does to its chunks, in each pass of forward and of backward.
 #pragma once
 
-#include "batch_norm/extras.cuh"
+#include "batch_norm/fused_flags.cuh"
 #include "batch_norm/reduce.cuh"
 
 namespace torch_ext::batch_norm {
@@ -30,16 +30,16 @@ class Forward {
         residual_(p.residual, chunks.channel),
         output_(p.output, chunks.channel) {}
 
-  DEVICE void fetch_for_reduce(Extras, int item, char* slot) const {
+  DEVICE void fetch_for_reduce(FusedFlags, int item, char* slot) const {
     input_.fetch(chunks_[item], slot);
   }
 
-  DEVICE void fetch_for_apply(Extras extras, int item, char* slot) const {
-    if (extras.has_residual()) residual_.fetch(chunks_[item], staged(slot, 1));
+  DEVICE void fetch_for_apply(FusedFlags flags, int item, char* slot) const {
+    if (flags.has_residual()) residual_.fetch(chunks_[item], staged(slot, 1));
   }
 
   // Welford's update, which loses nothing to a large mean or to an outlier.
-  DEVICE void reduce(Extras, int item, const char* slot) {
+  DEVICE void reduce(FusedFlags, int item, const char* slot) {
     const Chunk chunk = chunks_[item];
     if (!chunk.exists()) return;
     Scalar x[V];
@@ -75,18 +75,18 @@ class Forward {
     return scratch.template sum_threads<true>(chunks_, count_, mean_, squares_);
   }
 
-  DEVICE void apply(Extras extras, int item, const char* slot) const {
+  DEVICE void apply(FusedFlags flags, int item, const char* slot) const {
     const Chunk chunk = chunks_[item];
     Scalar z[V];
     read_staged<T>(slot, 0, z);
     UNROLL for (int i = 0; i < V; ++i) z[i] = coefficients[i % kOwn].normalize(z[i]);
-    if (extras.has_residual()) {
+    if (flags.has_residual()) {
       Scalar residual[V];
       read_staged<T>(slot, 1, residual);
       UNROLL for (int i = 0; i < V; ++i) z[i] += residual[i];
-      if (extras.has_mask()) write_mask(extras.activation(p_), chunk, z);
+      if (flags.has_mask()) write_mask(flags.activation(p_), chunk, z);
     }
-    activate<Scalar, kIsCoarse<T>>(extras.activation(p_), z);
+    activate<Scalar, kIsCoarse<T>>(flags.activation(p_), z);
     output_.store(chunk, z);
   }
 
@@ -120,7 +120,7 @@ class Forward {
 
   const Problem& p_;
   const Chunks chunks_;
-  const Strand<T, Chunks::kAreWhole> input_, residual_, output_;
+  const ChannelStream<T, Chunks::kAreWhole> input_, residual_, output_;
   Scalar count_ = 0, mean_[kOwn] = {}, squares_[kOwn] = {};
 };
 
@@ -142,22 +142,22 @@ class Backward {
         grad_input_(p.grad_input, chunks.channel),
         grad_residual_(p.grad_residual, chunks.channel) {}
 
-  DEVICE void fetch_for_reduce(Extras extras, int item, char* slot) const {
+  DEVICE void fetch_for_reduce(FusedFlags flags, int item, char* slot) const {
     const Chunk chunk = chunks_[item];
     input_.fetch(chunk, slot);
     grad_output_.fetch(chunk, staged(slot, 1));
-    if (extras.has_residual()) residual_.fetch(chunk, staged(slot, 2));
-    if (extras.has_mask())
+    if (flags.has_residual()) residual_.fetch(chunk, staged(slot, 2));
+    if (flags.has_mask())
       copy_async<4>(mask_word(slot), p_.mask + (chunk.bit >> 5 << 2), chunk.exists());
   }
 
-  DEVICE void fetch_for_apply(Extras, int, char*) const {}
+  DEVICE void fetch_for_apply(FusedFlags, int, char*) const {}
 
-  DEVICE void reduce(Extras extras, int item, char* slot) {
+  DEVICE void reduce(FusedFlags flags, int item, char* slot) {
     const Chunk chunk = chunks_[item];
     if (!chunk.exists()) return;
     Scalar centred[V], g[V];
-    read(extras, chunk, slot, centred, g);
+    read(flags, chunk, slot, centred, g);
     if (kOwn == 1 && chunk.is_partial()) {
       UNROLL for (int i = 0; i < V; ++i) {
         if (i < chunk.first || i >= chunk.last) centred[i] = g[i] = 0;
@@ -174,12 +174,12 @@ class Backward {
     return scratch.template sum_threads<false>(chunks_, 0, sum_, products_);
   }
 
-  DEVICE void apply(Extras extras, int item, char* slot) const {
+  DEVICE void apply(FusedFlags flags, int item, char* slot) const {
     const Chunk chunk = chunks_[item];
     Scalar centred[V], g[V];
-    read(extras, chunk, slot, centred, g);
-    if (extras.has_grad_residual()) grad_residual_.store(chunk, g);
-    if (!extras.has_grad_input()) return;
+    read(flags, chunk, slot, centred, g);
+    if (flags.has_grad_residual()) grad_residual_.store(chunk, g);
+    if (!flags.has_grad_input()) return;
     UNROLL for (int i = 0; i < V; ++i) {
       const Coefficients<Scalar>& c = coefficients[i % kOwn];
       g[i] = fma(g[i], c.scale, c.offset);
@@ -195,13 +195,13 @@ class Backward {
   }
 
   // The input less its mean, and the gradient before the activation.
-  DEVICE void read(Extras extras, const Chunk& chunk, char* slot, Scalar (&centred)[V],
+  DEVICE void read(FusedFlags flags, const Chunk& chunk, char* slot, Scalar (&centred)[V],
                    Scalar (&g)[V]) const {
-    const Activation activation = extras.activation(p_);
+    const Activation activation = flags.activation(p_);
     read_staged<T>(slot, 0, centred);
     read_staged<T>(slot, 1, g);
     UNROLL for (int i = 0; i < V; ++i) centred[i] -= coefficients[i % kOwn].mean;
-    if (extras.has_mask()) {
+    if (flags.has_mask()) {
       const uint32_t bits = *reinterpret_cast<const uint32_t*>(mask_word(slot)) >> (chunk.bit & 31);
       // With the kind tested for each element, the compiler branches on every bit.
       if (activation.kind == Activation::leaky_relu) {
@@ -215,7 +215,7 @@ class Backward {
       UNROLL for (int i = 0; i < V; ++i) {
         z[i] = fma(centred[i], coefficients[i % kOwn].scale, coefficients[i % kOwn].bias);
       }
-      if (extras.has_residual()) {
+      if (flags.has_residual()) {
         Scalar residual[V];
         read_staged<T>(slot, 2, residual);
         UNROLL for (int i = 0; i < V; ++i) z[i] = p_.gated ? residual[i] : z[i] + residual[i];
@@ -226,7 +226,8 @@ class Backward {
 
   const Problem& p_;
   const Chunks chunks_;
-  const Strand<T, Chunks::kAreWhole> input_, grad_output_, residual_, grad_input_, grad_residual_;
+  const ChannelStream<T, Chunks::kAreWhole> input_, grad_output_, residual_, grad_input_,
+      grad_residual_;
   Scalar sum_[kOwn] = {}, products_[kOwn] = {};
 };
 

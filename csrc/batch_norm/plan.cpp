@@ -3,10 +3,10 @@
 #include <array>
 #include <cmath>
 
-#include "common/json.h"
-#include "common/memo.h"
-#include "common/ranking.h"
-#include "common/switches.h"
+#include "common/host/json.h"
+#include "common/host/memo.h"
+#include "common/host/ranking.h"
+#include "common/host/switches.h"
 
 namespace torch_ext::batch_norm {
 namespace {

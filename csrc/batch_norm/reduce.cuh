@@ -29,10 +29,10 @@ class Scratch {
   template <bool kMeasures, typename Chunks, int kOwn>
   DEVICE Sums sum_threads(const Chunks& chunks, Scalar count, const Scalar (&first)[kOwn],
                           const Scalar (&second)[kOwn]) const {
-    Tally<Scalar> own{};
+    ShiftedSums<Scalar> own{};
     const auto add = [&](Scalar count, Scalar first, Scalar second) {
       if (kMeasures) return own += {count, first, 0, second};
-      own.first += first, own.second += second;
+      own.sum += first, own.sum_sq += second;
     };
     if constexpr (kChannelsLast) {
       using Own = Pack<Scalar, 16 / sizeof(Scalar)>;
@@ -56,7 +56,7 @@ class Scratch {
       add(count, first[0], second[0]);
     }
     return sum_helpers(kMeasures ? sums_about(pivots()[channel_], own)
-                                 : Sums{own.first, own.second});
+                                 : Sums{own.sum, own.sum_sq});
   }
 
   DEVICE Sums sum_parts(const Problem& p, const Plan& plan, int first_channel) const {

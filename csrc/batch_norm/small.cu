@@ -4,8 +4,8 @@
 // reads memory once and needs no grid barrier. Threads lie across its channels first, and hold up
 // to R values.
 #include "batch_norm/plan.h"
-#include "common/launch.cuh"
-#include "common/ptx.cuh"
+#include "common/cuda/launch.cuh"
+#include "common/cuda/ptx.cuh"
 
 #include "batch_norm/channel.h"
 

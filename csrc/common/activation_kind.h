@@ -6,7 +6,7 @@
 namespace torch_ext {
 
 struct Activation {
-  // In the order of ACTIVATIONS in torch_ext/ops/activation.py.
+  // In the order of ACTIVATIONS in torch_ext/_ops/activation.py.
   enum Kind : int { none, relu, relu6, leaky_relu, silu, hardswish, gelu };
 
   Kind kind = none;

@@ -1,7 +1,7 @@
 // Checks a convolution's tensors and reads them into a problem, for the op*.cpp files.
 #pragma once
 
-#include "common/request.h"
+#include "common/host/request.h"
 #include "depthwise/plan.h"
 
 namespace torch_ext::depthwise {

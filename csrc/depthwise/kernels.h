@@ -5,16 +5,16 @@
 
 namespace torch_ext::depthwise {
 
-void run_general(const Problem& problem, const Plan& plan, const Device& device);
-void run_lines_mma(const Problem& problem, const Plan& plan, const Device& device);
-void run_lines_fma(const Problem& problem, const Plan& plan, const Device& device);
-void run_lattice(const Problem& problem, const Plan& plan, const Device& device);
-void run_points(const Problem& problem, const Plan& plan, const Device& device);
-void run_bands(const Problem& problem, const Plan& plan, const Device& device);
-void run_mosaic_fma(const Problem& problem, const Plan& plan, const Device& device);
-void run_mosaic_mma(const Problem& problem, const Plan& plan, const Device& device);
-void run_thumbnails(const Problem& problem, const Plan& plan, const Device& device);
-void run_planes_fma(const Problem& problem, const Plan& plan, const Device& device);
-void run_planes_mma(const Problem& problem, const Plan& plan, const Device& device);
+void run_direct_generic(const Problem& problem, const Plan& plan, const Device& device);
+void run_conv1d_mma(const Problem& problem, const Plan& plan, const Device& device);
+void run_conv1d_fma(const Problem& problem, const Plan& plan, const Device& device);
+void run_direct_stride1(const Problem& problem, const Plan& plan, const Device& device);
+void run_direct_square(const Problem& problem, const Plan& plan, const Device& device);
+void run_toeplitz_mma(const Problem& problem, const Plan& plan, const Device& device);
+void run_nhwc_fma(const Problem& problem, const Plan& plan, const Device& device);
+void run_nhwc_mma(const Problem& problem, const Plan& plan, const Device& device);
+void run_nhwc_small_map_mma(const Problem& problem, const Plan& plan, const Device& device);
+void run_nchw_fma(const Problem& problem, const Plan& plan, const Device& device);
+void run_nchw_mma(const Problem& problem, const Plan& plan, const Device& device);
 
 }  // namespace torch_ext::depthwise

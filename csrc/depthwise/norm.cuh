@@ -1,8 +1,8 @@
 // What the mosaic's CUDA-core kernels do for the batch norms on either side of the convolution.
 #pragma once
 
-#include "common/ptx.cuh"
-#include "depthwise/direct.cuh"
+#include "common/cuda/ptx.cuh"
+#include "depthwise/definition.cuh"
 #include "depthwise/tiles.h"
 
 namespace torch_ext::depthwise {
@@ -26,7 +26,7 @@ DEVICE void with_known_kind(const Activation& activation, Body body) {
 
 // The norm before the convolution, for kCount adjacent channels.
 template <typename T, int kCount>
-class InputNorm {
+class NormPrologue {
  public:
   // Fills a block's table: its scales, then its biases, then its means.
   DEVICE static void stage(const Problem& p, int first_channel, int channels, float* table) {
@@ -39,7 +39,7 @@ class InputNorm {
     }
   }
 
-  DEVICE InputNorm(const float* entry, int channels) {
+  DEVICE NormPrologue(const float* entry, int channels) {
     constexpr int kPack = kCount < 4 ? kCount : 4;
     UNROLL for (int i = 0; i < kCount; i += kPack) {
       Pack<float, kPack>::load(entry + i).to(scale_ + i);
@@ -73,10 +73,10 @@ class InputNorm {
   float scale_[kCount], bias_[kCount], mean_[kCount];
 };
 
-// A thread's tallies of its V channels. Rows are arrays of [column][channel], and `exists(column)`
-// is false for padding.
+// A thread's shifted_sums of its V channels. Rows are arrays of [column][channel], and
+// `exists(column)` is false for padding.
 template <typename T, int V>
-class Tallies {
+class MomentsEpilogue {
  public:
   // Counts a row of outputs as they will be stored. The pivot is the thread's first output.
   template <int kSize, typename Exists>
@@ -91,15 +91,15 @@ class Tallies {
     UNROLL for (int i = 0; i < kSize; ++i) {
       const float distance = y[i] - pivot_[i % V];
       if (!exists(i / V)) continue;
-      first_[i % V] += distance;
-      second_[i % V] = fmaf(distance, distance, second_[i % V]);
+      sum_[i % V] += distance;
+      sum_sq_[i % V] = fmaf(distance, distance, sum_sq_[i % V]);
     }
   }
 
   // Turns a row of inputs into what the filter saw, and its gradients into those of the norm's
   // output, which it counts.
   template <int kSize, typename Exists>
-  DEVICE void add_gradients(const Problem& p, const InputNorm<T, V>& norm, float (&x)[kSize],
+  DEVICE void add_gradients(const Problem& p, const NormPrologue<T, V>& norm, float (&x)[kSize],
                             float (&gradients)[kSize], Exists exists) {
     with_known_kind(p.input_activation, [&]<Activation::Kind kKind>(const Activation& activation) {
       UNROLL for (int i = 0; i < kSize; ++i) {
@@ -110,8 +110,8 @@ class Tallies {
         activate_backward<float, kIsCoarse<T>>(activation, z, g);
         activate<float, kIsCoarse<T>>(activation, z);
         x[i] = z[0], gradients[i] = g[0];
-        first_[i % V] += g[0];
-        second_[i % V] = fmaf(g[0], centred, second_[i % V]);
+        sum_[i % V] += g[0];
+        sum_sq_[i % V] = fmaf(g[0], centred, sum_sq_[i % V]);
       }
     });
   }
@@ -119,25 +119,25 @@ class Tallies {
   // Adds up the block's strips. Threads lie across its channels first.
   DEVICE void write(const Problem& p, int partial, int first_channel, int channels,
                     char* scratch) const {
-    auto* const parked = reinterpret_cast<Tally<float>*>(scratch);
+    auto* const parked = reinterpret_cast<ShiftedSums<float>*>(scratch);
     __syncthreads();
     UNROLL for (int v = 0; v < V; ++v) {
-      parked[threadIdx.x * V + v] = {float(rows_) * columns_, pivot_[v], first_[v], second_[v]};
+      parked[threadIdx.x * V + v] = {float(rows_) * columns_, pivot_[v], sum_[v], sum_sq_[v]};
     }
     __syncthreads();
     const int i = threadIdx.x;
     if (i >= min(channels, p.channels - first_channel)) return;
-    Tally<double> total{};
+    ShiftedSums<double> total{};
     for (int entry = i; entry < blockDim.x * V; entry += channels) {
-      const Tally<float> one = parked[entry];
-      total += {one.count, one.pivot, one.first, one.second};
+      const ShiftedSums<float> one = parked[entry];
+      total += {one.count, one.pivot, one.sum, one.sum_sq};
     }
-    p.tallies[int64_t(partial) * p.channels + first_channel + i] = total;
+    p.shifted_sums[int64_t(partial) * p.channels + first_channel + i] = total;
   }
 
  private:
   int rows_ = 0, columns_ = 0;
-  float pivot_[V] = {}, first_[V] = {}, second_[V] = {};
+  float pivot_[V] = {}, sum_[V] = {}, sum_sq_[V] = {};
 };
 
 }  // namespace torch_ext::depthwise

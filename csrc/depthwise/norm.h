@@ -1,7 +1,7 @@
 // Reading a neighbouring batch norm, on either device. Include after numeric.cuh or simd.h.
 #pragma once
 
-#include "common/affine.h"
+#include "common/norm/affine.h"
 #include "depthwise/problem.h"
 
 namespace torch_ext::depthwise {
@@ -35,18 +35,18 @@ KERNEL_CODE Affine<Acc<T>> read_norm(const Norm& norm, int channel) {
   return raw.affine(norm);
 }
 
-// Writes a channel's entries of `p.moments`, from the sum of all its tallies.
-KERNEL_CODE void write_moments(const Problem& p, int channel, Tally<double> total) {
+// Writes a channel's entries of `p.moments`, from the sum of all its shifted_sums.
+KERNEL_CODE void write_moments(const Problem& p, int channel, ShiftedSums<double> total) {
   if (p.backward) {
     total.count = double(p.batch) * p.h.input * p.w.input;
   } else {
-    const double shift = total.first * inverse_of_count(total.count),
-                 squares = total.second - total.first * shift;
-    total.first = total.pivot + shift, total.second = squares < 0 ? 0 : squares;
+    const double shift = total.sum * inverse_of_count(total.count),
+                 squares = total.sum_sq - total.sum * shift;
+    total.sum = total.pivot + shift, total.sum_sq = squares < 0 ? 0 : squares;
   }
   double* entry = p.moments + channel;
-  entry[0] = total.count, entry[p.channels] = total.first;
-  entry[2 * int64_t(p.channels)] = total.second;
+  entry[0] = total.count, entry[p.channels] = total.sum;
+  entry[2 * int64_t(p.channels)] = total.sum_sq;
 }
 
 }  // namespace torch_ext::depthwise

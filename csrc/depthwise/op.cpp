@@ -1,4 +1,4 @@
-#include "pointwise/op.h"
+#include "elementwise/op.h"
 #include "depthwise/arguments.h"
 
 namespace torch_ext::depthwise {
@@ -52,8 +52,8 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> backward(
   Plan plan = make_plan(p, device.limits), best = plan;
 
   // Autograd may hand over a gradient in any layout. One copy costs less than a slower kernel.
-  if (plan.kernel == Kernel::general || plan.kernel == Kernel::lattice ||
-      plan.kernel == Kernel::points) {
+  if (plan.kernel == Kernel::direct_generic || plan.kernel == Kernel::direct_stride1 ||
+      plan.kernel == Kernel::direct_square) {
     Problem in_order = p;
     in_order.grad_output = planned_image(input, grad_output.sizes);
     best = make_plan(in_order, device.limits);
@@ -62,7 +62,7 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> backward(
   if (p.activation && !best.recomputes()) {
     // Convolving again costs two passes over memory, and saves keeping a second tensor.
     const Tensor values = forward(input_tensor, weight_tensor, bias_tensor, window, 0, 0);
-    replaced = pointwise::apply(std::exchange(p.activation, {}), values, grad_tensor);
+    replaced = elementwise::apply(std::exchange(p.activation, {}), values, grad_tensor);
   } else if (best.kernel != plan.kernel) {
     replaced = allocate_image(input, grad_output.sizes);
     torch::stable::copy_(*replaced, grad_tensor);

@@ -80,8 +80,9 @@ class Call {
            " and weight ", Listed{weight.sizes});
     }
     const Request request;
-    p.tallies = static_cast<Tally<double>*>(request.scratch(plan.workspace_bytes, {&input}));
-    p.workspace = p.tallies + (p.moments ? int64_t(plan.partials) * p.channels : 0);
+    p.shifted_sums =
+        static_cast<ShiftedSums<double>*>(request.scratch(plan.workspace_bytes, {&input}));
+    p.workspace = p.shifted_sums + (p.moments ? int64_t(plan.partials) * p.channels : 0);
     depthwise::run(p, plan, device);
   }
 

@@ -17,17 +17,17 @@ namespace torch_ext::depthwise {
 // thumbnails for small channels-last maps.
 enum class Kernel : int {
   cpu,
-  general,
-  mosaic_fma,
-  mosaic_mma,
-  planes_fma,
-  planes_mma,
-  lines_fma,
-  lines_mma,
-  lattice,
-  bands,
-  points,
-  thumbnails
+  direct_generic,
+  nhwc_fma,
+  nhwc_mma,
+  nchw_fma,
+  nchw_mma,
+  conv1d_fma,
+  conv1d_mma,
+  direct_stride1,
+  toeplitz_mma,
+  direct_square,
+  nhwc_small_map_mma
 };
 
 // How a kernel is shown the problem.
@@ -51,7 +51,7 @@ struct MosaicTiling {
 
 // A tile is `images` runs of flat memory, each `bands * rows` positions high and a block's
 // channels deep. A walker takes one strip of one band of one plane.
-struct PlanesTiling {
+struct NchwTiling {
   int images, bands, rows, strips;
   int row_tiles, tiles;
   int source_pitch, target_pitch;  // shared bytes from one run to the next
@@ -59,13 +59,13 @@ struct PlanesTiling {
   bool paired;                     // every even column lies on a 4-byte boundary
 };
 
-struct LineTiling {
+struct Conv1dTiling {
   Divisor tiles;  // in a line
   int length;
 };
 
 // An item is one run of rows in one column. Runs start in each phase of the dilation.
-struct LatticeTiling {
+struct Stride1Tiling {
   int width, lanes;  // adjacent channels in a thread, and threads across a block's channels
   int taps, tasks;   // filter rows that are taken together, and such pieces in the whole filter
   int items;
@@ -73,12 +73,12 @@ struct LatticeTiling {
 };
 
 // Pitches and planes are in elements.
-struct BandTiling {
+struct ToeplitzTiling {
   int channels, rows, columns;
   int images;      // that are staged together, where a tile holds a whole one
   int row_groups;  // warps that share the gradient of one filter
   int source_pitch, source_plane, own_plane;
-  int threads, shared_bytes, slots;
+  int threads, shared_bytes, splits;
   Divisor across, tiles;  // in an image
 
   HOST_DEVICE int planes() const { return channels * images; }
@@ -95,33 +95,33 @@ struct Plan {
   int threads = 0, stages = 0, stage_bytes = 0, shared_bytes = 0;
   int channels = 0, channel_groups = 0;  // a block's channels, and the blocks that cover them all
   int images = 0;                        // in a block of thumbnails
-  int slots = 0;                         // shares into which the batch's rows are cut
+  int splits = 0;                        // shares into which the batch's rows are cut
   int64_t blocks = 0;
   int partials = 0;
   bool has_aligned_pixels = false;  // which move 16 bytes at a time, not only 4
   bool is_small = false;            // so that set-up is most of its time
-  bool is_clustered = false;        // the slots are one cluster, which adds up its own partial sums
+  bool is_clustered = false;  // the splits are one cluster, which adds up its own partial sums
   int64_t workspace_bytes = 0;
 
   int cpu_rows = 0, cpu_depth = 0;  // output rows and channels in a panel
   bool cpu_in_place = false;        // with no panels
   Placement source{}, target{};
   MosaicTiling mosaic{};
-  PlanesTiling planes{};
-  LineTiling lines{};
-  LatticeTiling lattice{};
-  BandTiling bands[2]{};  // of the convolution, and of the parameter gradients
+  NchwTiling planes{};
+  Conv1dTiling lines{};
+  Stride1Tiling stride1{};
+  ToeplitzTiling toeplitz[2]{};  // of the convolution, and of the parameter gradients
   PointGrid inputs{}, outputs{};
   Arrangement arrangement{};
 
   // Whether backward takes the gradient of the activation's output, and not of its input.
-  bool recomputes() const { return kernel == Kernel::lines_fma; }
+  bool recomputes() const { return kernel == Kernel::conv1d_fma; }
 
-  // _kernel_abilities in torch_ext/ops/chain.py foresees this.
+  // _kernel_abilities in torch_ext/_ops/chain.py foresees this.
   bool serves_norms_of(const Problem& p) const {
     if (!p.is_normed() || kernel == Kernel::cpu) return true;
     return p.h.filter <= kWidestNormed &&
-           (kernel == Kernel::mosaic_fma || (kernel == Kernel::points && !p.moments));
+           (kernel == Kernel::nhwc_fma || (kernel == Kernel::direct_square && !p.moments));
   }
 };
 
@@ -133,12 +133,12 @@ Problem arranged(Problem problem, Arrangement arrangement);
 // For the planners. A plan without stages says that a family has no kernel for the problem.
 Plan plan_square(const Problem& problem, const DeviceLimits& limits, int64_t choice);
 Plan plan_unit_stride(const Problem& problem, const DeviceLimits& limits);
-Plan plan_points(const Problem& problem, const DeviceLimits& limits);
-bool suits_mosaic(const Problem& problem);
+Plan plan_direct_square(const Problem& problem, const DeviceLimits& limits);
+bool suits_nhwc(const Problem& problem);
 
 constexpr int64_t kWorkspaceBudget = 15'000'000;
 int64_t partial_bytes(const Problem& problem);
-int64_t most_slots(const Problem& problem, int partials_per_slot);
+int64_t most_splits(const Problem& problem, int partials_per_split);
 
 // Defined by each library for its own device.
 void run(const Problem& problem, const Plan& plan, const Device& device);

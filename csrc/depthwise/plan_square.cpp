@@ -3,8 +3,8 @@
 #include <climits>
 #include <cmath>
 
-#include "common/memo.h"
-#include "common/ranking.h"
+#include "common/host/memo.h"
+#include "common/host/ranking.h"
 #include "depthwise/plan.h"
 
 namespace torch_ext::depthwise {
@@ -12,21 +12,21 @@ namespace {
 
 // The cost model. Set-up costs are in steps of a walk, and piece costs in bytes: memory moves a
 // piece of n bytes as if it had that many more.
-constexpr double kMosaicMmaSetup = 16;
-constexpr double kMosaicFmaSetup = 1;
+constexpr double kNhwcMmaSetup = 16;
+constexpr double kNhwcFmaSetup = 1;
 constexpr double kFilterSetup = 12;     // which a block's strips share
 constexpr double kPixelPieceCost = 32;  // where a kernel moves a byte for each product
 constexpr double kNormProducts = 32;    // what the norms cost for each input
 constexpr double kMosaicOccupancyPower = 0.2;
 constexpr double kIdleSchedulerCost = 0.25;  // in warps
-constexpr int kMosaicFmaMostThreads = 256;
+constexpr int kNhwcFmaMostThreads = 256;
 
-constexpr double kPlanesOccupancyPower = 0.5;
-constexpr double kPlanesTileSetup = 4;
-constexpr double kPlanesBlockSetup = 0.75;  // in tiles
+constexpr double kNchwOccupancyPower = 0.5;
+constexpr double kNchwTileSetup = 4;
+constexpr double kNchwBlockSetup = 0.75;  // in tiles
 constexpr double kRunPieceCost = 48;
 constexpr double kBankConflictCost = 0.15;
-constexpr int kPlanesMmaThreads = 128;
+constexpr int kNchwMmaThreads = 128;
 
 // What the strides and addresses of all of a problem's image tensors allow.
 struct Layout {
@@ -99,19 +99,19 @@ struct Walk {
   }
 };
 
-struct Split {
-  int slots = 1;
+struct Waves {
+  int splits = 1;
   double cost = INFINITY;
 };
 
-// Cuts `work` into slots so that `blocks` blocks a slot fill whole waves of `resident` blocks.
-Split split_into_waves(int work, int64_t blocks, int resident, double setup, int64_t most) {
-  Split best;
+// Cuts `work` into splits so that `blocks` blocks a split fill whole waves of `resident` blocks.
+Waves split_into_waves(int work, int64_t blocks, int resident, double setup, int64_t most) {
+  Waves best;
   for (int waves = 1; waves <= 12; ++waves) {
-    const int slots =
+    const int splits =
         std::clamp<int64_t>(waves * resident / blocks, 1, std::min<int64_t>(work, most));
-    const double cost = ceil_div(blocks * slots, resident) * (ceil_div(work, slots) + setup);
-    if (cost < best.cost) best = {slots, cost};
+    const double cost = ceil_div(blocks * splits, resident) * (ceil_div(work, splits) + setup);
+    if (cost < best.cost) best = {splits, cost};
   }
   return best;
 }
@@ -146,9 +146,9 @@ void consider_mosaics(Ranking<Plan>& best, Plan plan, const Problem& p, const La
                       int tile_columns, int registers, const DeviceLimits& limits) {
   const Walk walk(p);
   const Occupancy occupancy(plan, registers, limits);
-  const bool mma = plan.kernel == Kernel::mosaic_mma;
+  const bool mma = plan.kernel == Kernel::nhwc_mma;
   const double setup =
-      walk.lead_in + (mma ? kMosaicMmaSetup : kMosaicFmaSetup + kFilterSetup / plan.mosaic.strips);
+      walk.lead_in + (mma ? kNhwcMmaSetup : kNhwcFmaSetup + kFilterSetup / plan.mosaic.strips);
   const double unevenness = double(round_up(occupancy.warps, 4)) / occupancy.warps - 1;
   const double step_cost = occupancy.cost(kMosaicOccupancyPower) *
                            (1 + kIdleSchedulerCost * unevenness) * cost_of_pieces(p, plan.channels);
@@ -168,29 +168,29 @@ void consider_mosaics(Ranking<Plan>& best, Plan plan, const Problem& p, const La
     tiling.column_tiles =
         ceil_div((tiling.across - 1) * tiling.period_w.value + walk.width, tile_columns);
     const int64_t blocks = int64_t(plan.channel_groups) * tiling.column_tiles;
-    const Split split = split_into_waves(tiling.rows, blocks, occupancy.resident, setup,
-                                         most_slots(p, tiling.column_tiles));
-    plan.slots = split.slots;
-    plan.blocks = blocks * split.slots;
-    plan.partials = tiling.column_tiles * split.slots;
+    const Waves waves = split_into_waves(tiling.rows, blocks, occupancy.resident, setup,
+                                         most_splits(p, tiling.column_tiles));
+    plan.splits = waves.splits;
+    plan.blocks = blocks * waves.splits;
+    plan.partials = tiling.column_tiles * waves.splits;
     const bool is_frugal = partial_bytes(p) * plan.partials <= kWorkspaceBudget;
     const int shape = mma ? tiling.across : plan.channels * 32 + tiling.strips;
-    best.consider(plan, shape, split.cost * step_cost * (is_frugal ? 1 : 2));
+    best.consider(plan, shape, waves.cost * step_cost * (is_frugal ? 1 : 2));
   }
 }
 
-Plan plan_mosaic_mma(const Problem& p, const Layout& layout, const DeviceLimits& limits,
-                     int64_t choice) {
-  using Tile = MosaicMma;
+Plan plan_nhwc_mma(const Problem& p, const Layout& layout, const DeviceLimits& limits,
+                   int64_t choice) {
+  using Tile = NhwcMma;
   const int set_bytes = Tile::set_bytes(p.backward);
   const int stages =
       (2 + Tile::kMostStages) * set_bytes <= limits.shared_per_block ? Tile::kMostStages : 1;
-  const Plan block{.kernel = Kernel::mosaic_mma,
+  const Plan block{.kernel = Kernel::nhwc_mma,
                    .threads = Tile::kThreads,
                    .stages = stages,
                    .shared_bytes = (2 + stages) * set_bytes,
                    .channels = Tile::kChannels,
-                   .mosaic = {.strips = kBandStrips}};
+                   .mosaic = {.strips = kMmaStrips}};
   Ranking<Plan> best(choice);
   if (block.shared_bytes <= limits.shared_per_block) {
     consider_mosaics(best, block, p, layout, Tile::kColumns, 65536 / Tile::kThreads, limits);
@@ -199,19 +199,19 @@ Plan plan_mosaic_mma(const Problem& p, const Layout& layout, const DeviceLimits&
 }
 
 // Tries each depth of channels with each number of strips.
-Plan plan_mosaic_fma(const Problem& p, const Layout& layout, const DeviceLimits& limits,
-                     int64_t choice) {
+Plan plan_nhwc_fma(const Problem& p, const Layout& layout, const DeviceLimits& limits,
+                   int64_t choice) {
   const Walk walk(p);
   const int bytes = size_of(p.dtype), sector = 32 / bytes;
-  const MosaicFma tile(bytes, walk.filter, walk.stride, p.backward);
+  const NhwcFma tile(bytes, walk.filter, walk.stride, p.backward);
   Ranking<Plan> best(choice);
   for (int channels = sector; channels < p.channels + sector; channels += sector) {
-    if (channels / tile.lanes * tile.kFewestStrips > kMosaicFmaMostThreads) break;
+    if (channels / tile.lanes * tile.kFewestStrips > kNhwcFmaMostThreads) break;
     for (int strips = tile.kFewestStrips; strips <= 16; ++strips) {
       const auto pixels = [&](const Placement& at) {
         return at.scale * (at.scale * strips * tile.columns + at.halo);
       };
-      Plan block{.kernel = Kernel::mosaic_fma,
+      Plan block{.kernel = Kernel::nhwc_fma,
                  .threads = strips * channels / tile.lanes,
                  .stages = tile.kStages,
                  .stage_bytes =
@@ -222,7 +222,7 @@ Plan plan_mosaic_fma(const Problem& p, const Layout& layout, const DeviceLimits&
       block.shared_bytes = filter_bytes(channels, walk.filter) +
                            p.is_normed() * norm_bytes(channels) +
                            std::max(block.stages * block.stage_bytes, parked);
-      if (block.threads > kMosaicFmaMostThreads || block.shared_bytes > limits.shared_per_block) {
+      if (block.threads > kNhwcFmaMostThreads || block.shared_bytes > limits.shared_per_block) {
         break;
       }
       consider_mosaics(best, block, p, layout, strips * tile.columns, tile.registers, limits);
@@ -231,19 +231,19 @@ Plan plan_mosaic_fma(const Problem& p, const Layout& layout, const DeviceLimits&
   return best.chosen();
 }
 
-Plan plan_thumbnails(const Problem& p, const Layout& layout, const DeviceLimits& limits) {
-  using Tile = Thumbnails;
+Plan plan_small_map(const Problem& p, const Layout& layout, const DeviceLimits& limits) {
+  using Tile = SmallMapMma;
   const auto fits = [](const Axis& axis) {
     return axis.pad == axis.filter / 2 && axis.input > axis.pad && axis.input <= Tile::kLongestSide;
   };
   // Unaligned pixels are faster as a mosaic. The channel count decides that and not the addresses,
   // so that a graph's workspace also serves buffers that are less aligned than it assumed.
   if (!layout.pixels || p.channels % 8 != 0 || !fits(p.h) || !fits(p.w) || p.is_normed() ||
-      !mosaic_uses_mma(size_of(p.dtype), p.h.filter, p.h.stride)) {
+      !nhwc_uses_mma(size_of(p.dtype), p.h.filter, p.h.stride)) {
     return {};
   }
-  const int images = kBandStrips / ceil_div(p.w.input, kBandColumns);
-  const int slots = ceil_div(p.batch, images), groups = ceil_div(p.channels, Tile::kChannels);
+  const int images = kMmaStrips / ceil_div(p.w.input, kMmaColumns);
+  const int splits = ceil_div(p.batch, images), groups = ceil_div(p.channels, Tile::kChannels);
   const int shared_bytes = (1 + p.needs_parameter_gradients()) * p.h.input * Tile::kRowBytes;
 
   // The mosaic overlaps moving and computing. That wins over a block with no neighbour to take
@@ -251,26 +251,25 @@ Plan plan_thumbnails(const Problem& p, const Layout& layout, const DeviceLimits&
   const bool is_alone = limits.resident_blocks(shared_bytes, 2) == limits.multiprocessors;
   const int padded = (p.h.input + p.h.pad) * (p.w.input + p.w.pad);
   const bool is_compact = p.h.filter == 5 && p.backward && 2 * padded < 3 * p.h.input * p.w.input;
-  if (is_alone || is_compact || slots > most_slots(p, 1)) return {};
-  return {.kernel = Kernel::thumbnails,
+  if (is_alone || is_compact || splits > most_splits(p, 1)) return {};
+  return {.kernel = Kernel::nhwc_small_map_mma,
           .threads = Tile::kThreads,
           .stages = 1,
           .shared_bytes = shared_bytes,
           .channels = Tile::kChannels,
           .channel_groups = groups,
           .images = images,
-          .slots = slots,
-          .blocks = int64_t(groups) * slots,
-          .partials = slots,
+          .splits = splits,
+          .blocks = int64_t(groups) * splits,
+          .partials = splits,
           .has_aligned_pixels = layout.aligned};
 }
 
 // How many turns shared memory takes to serve one read by a block's first warp.
 int bank_conflicts(const Plan& plan, const Placement& at, int pitch, int element_bytes) {
-  const PlanesTiling& tiling = plan.planes;
-  const bool mma = plan.kernel == Kernel::planes_mma;
-  const int columns = mma ? kBandColumns : kPlanesFmaColumns,
-            members = plan.threads / plan.channels;
+  const NchwTiling& tiling = plan.planes;
+  const bool mma = plan.kernel == Kernel::nchw_mma;
+  const int columns = mma ? kMmaColumns : kNchwFmaColumns, members = plan.threads / plan.channels;
   int turns[32] = {};
   for (int lane = 0; lane < 32; ++lane) {
     const int walker = mma ? lane / 4 : lane % members, channel = mma ? 0 : lane / members;
@@ -285,19 +284,18 @@ int bank_conflicts(const Plan& plan, const Placement& at, int pitch, int element
 }
 
 // Tries each depth of channels with each height of band.
-Plan plan_planes(const Problem& p, const Layout& layout, const DeviceLimits& limits,
-                 int64_t choice) {
+Plan plan_nchw(const Problem& p, const Layout& layout, const DeviceLimits& limits, int64_t choice) {
   const Walk walk(p);
   const int bytes = size_of(p.dtype);
-  const bool mma = planes_use_mma(bytes, walk.stride);
-  const int columns = mma ? kBandColumns : kPlanesFmaColumns;
+  const bool mma = nchw_uses_mma(bytes, walk.stride);
+  const int columns = mma ? kMmaColumns : kNchwFmaColumns;
   const int strips = ceil_div(walk.width, columns);
-  const int threads = !mma                             ? kPlanesFmaThreads
-                      : strips > kPlanesMmaThreads / 2 ? kPlanesMmaMostThreads
-                                                       : kPlanesMmaThreads;
-  const int walkers = mma ? threads / 32 * kBandStrips : threads;
-  const int registers = mma ? planes_mma_registers(walk.filter, p.backward)
-                            : planes_fma_registers(walk.filter, p.backward);
+  const int threads = !mma                           ? kNchwFmaThreads
+                      : strips > kNchwMmaThreads / 2 ? kNchwMmaMostThreads
+                                                     : kNchwMmaThreads;
+  const int walkers = mma ? threads / 32 * kMmaStrips : threads;
+  const int registers = mma ? nchw_mma_registers(walk.filter, p.backward)
+                            : nchw_fma_registers(walk.filter, p.backward);
 
   Ranking<Plan> best(choice);
   for (int channels = 1; channels <= (mma ? threads / 32 : 32); channels *= 2) {
@@ -319,7 +317,7 @@ Plan plan_planes(const Problem& p, const Layout& layout, const DeviceLimits& lim
         return round_up(run_bytes(at) + 16 + 128 - skew, 128) - 128 + skew;
       };
       Plan plan{
-          .kernel = mma ? Kernel::planes_mma : Kernel::planes_fma,
+          .kernel = mma ? Kernel::nchw_mma : Kernel::nchw_fma,
           .threads = threads,
           .stages = 1,
           .channels = channels,
@@ -329,7 +327,7 @@ Plan plan_planes(const Problem& p, const Layout& layout, const DeviceLimits& lim
           .planes = {images, bands, rows, strips, row_tiles, ceil_div(p.batch, images) * row_tiles,
                      pitch(walk.source), pitch(walk.target),
                      int(std::bit_width(unsigned(threads / images))) - 1, layout.paired}};
-      const PlanesTiling& tiling = plan.planes;
+      const NchwTiling& tiling = plan.planes;
 
       // Tensor-core walkers read on below the last plane, and mask what they find. The others take
       // whole steps, and at stride 2 a forward walk's last one ends a row below its windows.
@@ -341,20 +339,20 @@ Plan plan_planes(const Problem& p, const Layout& layout, const DeviceLimits& lim
       if (plan.shared_bytes > limits.shared_per_block) continue;
 
       const Occupancy occupancy(plan, registers, limits);
-      const int partials_per_slot = mma ? threads / 32 / channels : 1;
-      const Split split = split_into_waves(tiling.tiles, plan.channel_groups, occupancy.resident,
-                                           kPlanesBlockSetup, most_slots(p, partials_per_slot));
-      plan.slots = split.slots;
-      plan.blocks = int64_t(plan.channel_groups) * split.slots;
-      plan.partials = partials_per_slot * split.slots;
+      const int partials_per_split = mma ? threads / 32 / channels : 1;
+      const Waves waves = split_into_waves(tiling.tiles, plan.channel_groups, occupancy.resident,
+                                           kNchwBlockSetup, most_splits(p, partials_per_split));
+      plan.splits = waves.splits;
+      plan.blocks = int64_t(plan.channel_groups) * waves.splits;
+      plan.partials = partials_per_split * waves.splits;
 
       const double conflicts = bank_conflicts(plan, walk.source, tiling.source_pitch, bytes) +
                                bank_conflicts(plan, walk.target, tiling.target_pitch, bytes) - 2;
       const double steps = (rows + 0.5 * walk.lead_in) * (1 + kBankConflictCost * conflicts / 2);
       const int piece_bytes = std::min(run_bytes(walk.source), run_bytes(walk.target));
       best.consider(plan, channels * 64 + rows,
-                    split.cost * occupancy.cost(kPlanesOccupancyPower) *
-                        (steps + kPlanesTileSetup) * (1 + kRunPieceCost / piece_bytes));
+                    waves.cost * occupancy.cost(kNchwOccupancyPower) * (steps + kNchwTileSetup) *
+                        (1 + kRunPieceCost / piece_bytes));
     }
   }
   return best.chosen();
@@ -362,13 +360,13 @@ Plan plan_planes(const Problem& p, const Layout& layout, const DeviceLimits& lim
 
 }  // namespace
 
-bool suits_mosaic(const Problem& p) { return has_tuned_filter(p) && Layout(p).pixels; }
+bool suits_nhwc(const Problem& p) { return has_tuned_filter(p) && Layout(p).pixels; }
 
 Plan plan_square(const Problem& p, const DeviceLimits& limits, int64_t choice) {
   if (!has_tuned_filter(p)) return {};
   const Layout layout(p);
   if (!layout.pixels && !layout.planes) return {};
-  if (const Plan plan = plan_thumbnails(p, layout, limits); plan.stages > 0) {
+  if (const Plan plan = plan_small_map(p, layout, limits); plan.stages > 0) {
     if (choice-- <= 0) return plan;
   }
   return memoize(std::to_array<int64_t>({p.batch, p.channels, p.h.input, p.w.input, p.h.filter,
@@ -377,9 +375,9 @@ Plan plan_square(const Problem& p, const DeviceLimits& limits, int64_t choice) {
                                          layout.aligned, layout.paired, layout.image_span,
                                          limits.multiprocessors, limits.shared_per_block, choice}),
                  [&] {
-                   if (!layout.pixels) return plan_planes(p, layout, limits, choice);
-                   const bool mma = mosaic_uses_mma(size_of(p.dtype), p.h.filter, p.h.stride);
-                   return (mma ? plan_mosaic_mma : plan_mosaic_fma)(p, layout, limits, choice);
+                   if (!layout.pixels) return plan_nchw(p, layout, limits, choice);
+                   const bool mma = nhwc_uses_mma(size_of(p.dtype), p.h.filter, p.h.stride);
+                   return (mma ? plan_nhwc_mma : plan_nhwc_fma)(p, layout, limits, choice);
                  });
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/activation_kind.h"
-#include "common/tally.h"
+#include "common/norm/shifted_sums.h"
 #include "common/view.h"
 
 namespace torch_ext::depthwise {
@@ -55,10 +55,10 @@ struct Problem {
   Activation input_activation;
 
   // What a batch norm imports in place of its first pass: forward of the output, and backward of
-  // `grad_input`. It is added up from tallies of [partial][channel]. Backward, those are plain
+  // `grad_input`. It is added up from shifted_sums of [partial][channel]. Backward, those are plain
   // sums of the gradient g of the norm's output and of g * (x - mean).
   double* moments = nullptr;
-  Tally<double>* tallies = nullptr;
+  ShiftedSums<double>* shifted_sums = nullptr;
 
   HOST_DEVICE bool is_normed() const { return before || moments; }
   HOST_DEVICE int out_channels() const { return channels * multiplier; }

@@ -3,7 +3,7 @@
 #include <mutex>
 #include <vector>
 
-#include "common/launch.cuh"
+#include "common/cuda/launch.cuh"
 #include "runtime/probe.h"
 
 namespace torch_ext {

@@ -1,5 +1,5 @@
-#include "common/switches.h"
-#include "common/tensor.h"
+#include "common/host/switches.h"
+#include "common/host/tensor.h"
 #include "runtime/probe.h"
 
 namespace torch_ext {

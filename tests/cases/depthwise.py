@@ -71,7 +71,7 @@ TUNED = [
     for k in (3, 5, 7)
     for stride in (1, 2)
 ]
-THUMBNAILS = [
+SMALL_MAPS = [
     conv((19, 24, 14, 14), 7, padding=3),
     conv((35, 24, 7, 8), 7, padding=3, bias=False),
     conv((9, 8, 16, 16), 7, padding=3, activation="silu"),
@@ -95,7 +95,7 @@ TINY = [
 ]
 CASES = [
     *TUNED,
-    *THUMBNAILS,
+    *SMALL_MAPS,
     conv((23, 24, 5, 17), 7, padding=3),  # a mosaic whose last row of images is short
     *TYPICAL,
     *[conv((2, channels, 9, 9), 3, padding=1) for channels in (1, 3, 7, 58, 130)],

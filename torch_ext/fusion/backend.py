@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
 from torch_ext import _compile_cache
-from torch_ext.fusion.rewrite import INSERTED_FUNCTIONS, rewrite
+from torch_ext.fusion._rewrite import INSERTED_FUNCTIONS, rewrite
 
 
 def example_of(value: Any) -> torch.Tensor | None:

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from torch_ext import nn
+from torch_ext._ops import dispatch
+from torch_ext._ops.depthwise_glu import depthwise_conv2d_glu
 from torch_ext.fusion import _checkpoints
+from torch_ext.fusion._program import APPLY_CHILDREN, NORMS, STANDS_FOR, fused_forward
 from torch_ext.fusion._source.effects import has_global_hooks, is_watched
-from torch_ext.fusion.program import APPLY_CHILDREN, NORMS, STANDS_FOR, fused_forward
 from torch_ext.nn.batch_norm import SyncSurvivor, normalize
-from torch_ext.ops import dispatch
-from torch_ext.ops.glu import depthwise_conv2d_glu
 
 ACTIVATIONS: dict[type, str] = {
     torch.nn.ReLU: "relu",

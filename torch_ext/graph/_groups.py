@@ -5,11 +5,11 @@ import collections
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from torch_ext._ops.activation import ACTIVATIONS
 from torch_ext.graph._errors import GraphNotSupportedError, expected
 from torch_ext.graph._inference import aligned_dim
 from torch_ext.graph._nodes import Node
 from torch_ext.graph._tensor import tensor
-from torch_ext.ops.activation import ACTIVATIONS
 
 _NAMES = {"relu": "relu", "swish": "silu", "gelu": "gelu", "hardswish": "hardswish"}
 _SUMS = "add", "bias"

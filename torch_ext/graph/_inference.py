@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch_ext import dtypes
+from torch_ext._ops import avg_pool_geometry as pool_geometry
+from torch_ext._ops.arguments import integers
 from torch_ext.dtypes import DataType, Layout
 from torch_ext.graph._errors import GraphNotSupportedError, expected
 from torch_ext.graph._nodes import Node
 from torch_ext.graph._tensor import tensor
-from torch_ext.ops import pool_geometry
-from torch_ext.ops.arguments import integers
 
 Dim = tuple[int, ...]
 

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from torch_ext import dtypes
+from torch_ext._ops.activation import ARITHMETIC
+from torch_ext._ops.adamw_step import group_records
 from torch_ext.dtypes import DataType, Layout
 from torch_ext.graph import _inference, _memory
 from torch_ext.graph._errors import GraphNotSupportedError, expected
@@ -18,8 +20,6 @@ from torch_ext.graph._groups import Group, Grouping, activation_of
 from torch_ext.graph._memory import Memory, View
 from torch_ext.graph._nodes import Node
 from torch_ext.graph._tensor import tensor
-from torch_ext.ops.activation import ARITHMETIC
-from torch_ext.ops.adamw_step import group_records
 
 _KERNEL_TYPES = DataType.HALF, DataType.BFLOAT16, DataType.FLOAT, DataType.DOUBLE
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch_ext._ops.arguments import Size
 from torch_ext.dtypes import DataType, library_type
 from torch_ext.graph._errors import GraphNotSupportedError, expected
 from torch_ext.graph._tensor import tensor
-from torch_ext.ops.arguments import Size
 
 Tensors = tensor | Sequence[tensor]
 

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from torch_ext._library import covers
+from torch_ext._ops import collectives, dispatch
+from torch_ext._ops.activation import activation_code, describe_activation, stock_activation
+from torch_ext._ops.batch_norm import layer_batch_norm
 from torch_ext.nn._converted import Default, is_patched
-from torch_ext.ops import collectives, dispatch
-from torch_ext.ops.activation import activation_code, describe_activation, stock_activation
-from torch_ext.ops.batch_norm import layer_batch_norm
 
 _BUFFERS, _PARAMETERS = {"running_mean", "running_var", "num_batches_tracked"}, {"weight", "bias"}
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_ext._ops.activation import activation_code, describe_activation
+from torch_ext._ops.depthwise import depthwise_conv1d, depthwise_conv2d, try_shortcut
+from torch_ext._ops.depthwise_glu import depthwise_conv2d_glu
 from torch_ext.nn._converted import Default, is_patched
-from torch_ext.ops.activation import activation_code, describe_activation
-from torch_ext.ops.depthwise import depthwise_conv1d, depthwise_conv2d, try_shortcut
-from torch_ext.ops.glu import depthwise_conv2d_glu
 
 
 class _Depthwise(torch.nn.modules.conv._ConvNd):

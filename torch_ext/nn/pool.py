@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from torch_ext._ops import avg_pool as pool
 from torch_ext.nn._converted import is_patched
-from torch_ext.ops import pool
 
 
 class AvgPool1d(torch.nn.AvgPool1d):

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
-from torch_ext.ops import adamw_shards, adamw_step
-from torch_ext.ops.adamw_group import Group, Scaling
+from torch_ext._ops import adamw_shards, adamw_step
+from torch_ext._ops.adamw_group import Group, Scaling
 from torch_ext.optim import _settings, _state
 
 _grad_of = attrgetter("grad")

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torch_ext.ops.adamw_group import COMPENSATIONS, expect_one_of
+from torch_ext._ops.adamw_group import COMPENSATIONS, expect_one_of
 
 _STATE_DTYPES = None, torch.float32, torch.bfloat16, torch.float16
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext.ops.adamw_group import has_residual
+from torch_ext._ops.adamw_group import has_residual
 
 _MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 

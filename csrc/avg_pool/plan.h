@@ -1,0 +1,53 @@
+// How a pooling is done on a GPU. Most take one pass. Some first leave sums in the workspace.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "avg_pool/problem.h"
+#include "common/device.h"
+#include "common/divisor.h"
+
+namespace torch_ext::avg_pool {
+
+enum class Kernel { channels, planes, packs, reduce, scan, repeat, gather, gather_pixels, spread };
+
+constexpr int kFewTaps = 3;         // a range up to this long stays in registers
+constexpr int kLongestRun = 8;      // targets that share the middle of their ranges
+constexpr int kPlanesTogether = 4;  // in one thread
+
+// The windows along a row that Kernel::packs is built for: kernel, stride and padding.
+constexpr int kPackWindows[][3] = {{2, 2, 0}, {3, 1, 1}, {3, 2, 1}, {4, 4, 0}, {5, 1, 2}};
+
+struct Pass {
+  Problem problem;
+  Kernel kernel{};
+  int threads = 0, shared_bytes = 0;
+  int64_t blocks = 0;
+
+  // A work item's digits, fastest first; the image is what is left.
+  int64_t items = 0;
+  Divisor digits[3];
+
+  int width = 1;        // channels or planes a thread; or the position in kPackWindows
+  int rows = 1;         // targets a thread, down a column
+  bool slides = false;  // ranges are short enough for registers, both ways
+  int lanes = 0;        // threads on one target, or across the channels of one pixel
+  int tile = 0;         // targets a block of Kernel::scan
+  Divisor segment;      // sources that are totalled together
+  View totals;          // of the segments down each column, if an earlier pass left them
+};
+
+struct Plan {
+  std::vector<Pass> passes;
+  int64_t workspace_bytes = 0;
+};
+
+// The passes point into `workspace`, which may be null to learn its size. There are none on a CPU.
+Plan make_plan(const Problem& problem, const DeviceLimits& limits, void* workspace);
+std::string to_json(const Plan& plan);
+
+// Defined by each library for its own device.
+void run(const Problem& problem, const Plan& plan, const Device& device);
+
+}  // namespace torch_ext::avg_pool
