@@ -18,7 +18,10 @@ from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
 SOURCES = Path("csrc")
-CPU_SOURCES = sorted({*SOURCES.rglob("cpu*.cpp"), *SOURCES.rglob("cpu/*.cpp")})
+# The CPU's kernels are built for each instruction set. Every library has all the planners.
+CPU_SOURCES = sorted(
+    {*SOURCES.rglob("cpu*.cpp"), *SOURCES.rglob("cpu/*.cpp")} - set(SOURCES.rglob("plan.cpp"))
+)
 HOST_SOURCES = sorted(set(SOURCES.rglob("*.cpp")) - set(CPU_SOURCES))
 FLAGS = ["-std=c++20", "-O3"]
 HOST_FLAGS = [*FLAGS, "-g0", "-fvisibility=hidden", "-DTORCH_TARGET_VERSION=0x020a000000000000"]

@@ -68,7 +68,7 @@ def test_the_cases_reach_every_size_of_cluster():
                 x, tensors["weight"].float(), **window, backward=True, limits=H100
             )
             if plan["kernel"] == "direct_square":
-                points.add("workspace" if plan["workspace_bytes"] else plan["splits"])
+                points.add("workspace" if plan["workspace_bytes"] else plan["slots"])
     assert (points, norms) == ({1, 2, 4, 8, "workspace"}, {1, 2, 4, 8})
 
 
@@ -80,7 +80,7 @@ def test_no_cluster_is_larger_than_the_device_allows(largest):
         norm = norm_ops.plan(x, limits=limits)
         points = depthwise_ops.plan(x, weight, 1, 1, backward=True, limits=limits)
         sizes |= {norm["parts"]} if norm["kernel"] == "small" else set()
-        sizes |= set() if points["workspace_bytes"] else {points["splits"]}
+        sizes |= set() if points["workspace_bytes"] else {points["slots"]}
     assert max(sizes) == largest
 
 

@@ -44,16 +44,27 @@ struct Traffic {
                p.channels * size_of(p.dtype) % kChunkBytes == 0 &&
                (!p.activation || Activation::clamps(p.activation.kind));
   }
+
+  auto operator<=>(const Traffic&) const = default;
+};
+
+struct SearchKey {
+  int64_t batch, plane;
+  int channels;
+  DType dtype;
+  bool reduces;
+  Traffic traffic;
+  DeviceLimits limits;
+  int64_t choice;
+
+  auto operator<=>(const SearchKey&) const = default;
+  bool channels_last() const { return plane == 1; }
 };
 
 class Search {
  public:
-  Search(const Problem& p, const DeviceLimits& limits, int64_t choice)
-      : p_(p),
-        limits_(limits),
-        traffic_(p),
-        width_(kChunkBytes / size_of(p.dtype)),
-        best_(choice) {}
+  explicit Search(const SearchKey& key)
+      : p_(key), width_(kChunkBytes / size_of(key.dtype)), best_(key.choice) {}
 
   Plan chosen() {
     if (!p_.channels_last()) {
@@ -71,14 +82,14 @@ class Search {
 
  private:
   void try_groups_of(int channels) {
-    const int groups = ceil_div(p_.channels, channels), processors = limits_.multiprocessors;
+    const int groups = ceil_div(p_.channels, channels), processors = p_.limits.multiprocessors;
     for (int threads = kMostThreads; threads >= std::max(channels, 64); threads /= 2) {
       consider(channels, threads, 1, groups);
       for (int rounds = 1; rounds <= std::min(groups, 64); ++rounds) {
         const int at_once = ceil_div(groups, rounds);
         if (2 * at_once <= processors) consider(channels, threads, processors / at_once, at_once);
       }
-      if (!p_.reduces()) consider(channels, threads, ceil_div(32 * processors, groups), groups);
+      if (!p_.reduces) consider(channels, threads, ceil_div(32 * processors, groups), groups);
     }
   }
 
@@ -90,8 +101,8 @@ class Search {
               .parts = parts,
               .threads = threads,
               .groups_per_round = Divisor(groups_per_round),
-              .slot_bytes = threads * traffic_.staged};
-    if (groups_per_round < plan.groups && !p_.reduces()) return;
+              .slot_bytes = threads * p_.traffic.staged};
+    if (groups_per_round < plan.groups && !p_.reduces) return;
 
     // A plane off the 16-byte grid can touch one chunk more.
     const int64_t ragged = p_.plane % width_ ? width_ - 1 : 0;
@@ -110,8 +121,8 @@ class Search {
     const int parked =
         threads * std::max<int>(plan.channels_last * 2 * width_ * scalar, sizeof(Sums));
     plan.scratch_bytes = round_up(parked + (threads + 6 * channels) * scalar, 128);
-    const int room = (limits_.shared_per_block - plan.scratch_bytes) / plan.slot_bytes;
-    plan.slots = std::min<int64_t>({items, room, traffic_.reread ? room : kInFlight});
+    const int room = (p_.limits.shared_per_block - plan.scratch_bytes) / plan.slot_bytes;
+    plan.slots = std::min<int64_t>({items, room, p_.traffic.reread ? room : kInFlight});
     if (plan.slots < std::min<int64_t>(items, kInFlight)) return;
     plan.shared_bytes = plan.scratch_bytes + plan.slots * plan.slot_bytes;
 
@@ -119,17 +130,18 @@ class Search {
   }
 
   double cost_of(const Plan& plan, int64_t items) const {
-    const int processors = limits_.multiprocessors;
+    const int processors = p_.limits.multiprocessors;
     const int64_t blocks = int64_t(plan.groups_per_round.value) * plan.parts;
     const int64_t in_turn = ceil_div(blocks, processors);
     const int together = std::min<int64_t>(
-        in_turn,
-        limits_.resident_blocks(plan.shared_bytes, 65536 / kRegisters / plan.threads) / processors);
+        in_turn, p_.limits.resident_blocks(plan.shared_bytes, 65536 / kRegisters / plan.threads) /
+                     processors);
 
     // What does not stay in shared memory is read again, the most recent from L2.
-    const double spilled = double(items - plan.slots) * plan.threads * traffic_.reread;
+    const double spilled = double(items - plan.slots) * plan.threads * p_.traffic.reread;
     const double from_l2 = std::min(spilled, kL2Share / together);
-    double bytes = double(items) * plan.threads * traffic_.once + spilled - from_l2 * (1 - kL2Cost);
+    double bytes =
+        double(items) * plan.threads * p_.traffic.once + spilled - from_l2 * (1 - kL2Cost);
     if (plan.channels_last && plan.groups > 1) {
       const int piece = plan.channels * size_of(p_.dtype);
       const bool has_whole_lines = (piece | p_.channels * size_of(p_.dtype)) % 128 == 0;
@@ -139,23 +151,23 @@ class Search {
                        (shares_round ? kSameRoundShare : 1);
     }
     const int rounds = ceil_div(plan.groups, plan.groups_per_round.value);
-    const double pace = traffic_.is_light && rounds * items <= 5 * plan.slots ? kLightPace : 1;
+    const double pace = p_.traffic.is_light && rounds * items <= 5 * plan.slots ? kLightPace : 1;
     const double share = std::min(double(processors) * in_turn / blocks,
                                   pace * kFastestShare * together * plan.threads / kMostThreads);
-    const double partials = p_.reduces() ? double(plan.parts) * plan.channels * sizeof(Sums) : 0;
+    const double partials = p_.reduces ? double(plan.parts) * plan.channels * sizeof(Sums) : 0;
     const double fixed = kRoundCost + kThreadCost * plan.threads +
-                         (plan.parts > 1 && p_.reduces() ? kBarrierCost + partials : 0);
+                         (plan.parts > 1 && p_.reduces ? kBarrierCost + partials : 0);
     return (rounds - 1) * kRestartCost +
            rounds * (in_turn * bytes / share +
                      ceil_div(in_turn, together) * fixed / std::sqrt(together));
   }
 
-  const Problem& p_;
-  const DeviceLimits& limits_;
-  const Traffic traffic_;
+  const SearchKey& p_;
   const int width_;  // elements in a chunk
   Ranking<Plan> best_;
 };
+
+Plan search(const SearchKey& key) { return Search(key).chosen(); }
 
 // No groups if the problem is not small. A mask's order is the other kernel's own.
 Plan plan_small(const Problem& p, const DeviceLimits& limits) {
@@ -229,14 +241,9 @@ Plan make_plan(const Problem& p, const DeviceLimits& limits, int64_t choice) {
   if (const Plan plan = limits.is_gpu() ? plan_small(p, limits) : Plan{}; plan.groups > 0) {
     if (choice-- <= 0) return plan;
   }
-  const Traffic traffic(p);
-  Plan plan = !limits.is_gpu()
-                  ? plan_cpu(p)
-                  : memoize(std::to_array<int64_t>(
-                                {p.batch, p.plane, p.channels, size_of(p.dtype), p.reduces(),
-                                 traffic.staged, traffic.reread, traffic.once, traffic.is_light,
-                                 limits.multiprocessors, limits.shared_per_block, choice}),
-                            [&] { return Search(p, limits, choice).chosen(); });
+  const SearchKey key{p.batch,     p.plane,    p.channels, p.dtype,
+                      p.reduces(), Traffic(p), limits,     choice};
+  Plan plan = limits.is_gpu() ? memoized<search>(key) : plan_cpu(p);
   if (plan.groups == 0) {
     fail("batch_norm", "expected 48 KB of shared memory or more, got ", limits.shared_per_block);
   }

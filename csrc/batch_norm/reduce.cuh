@@ -55,8 +55,7 @@ class Scratch {
       __syncthreads();
       add(count, first[0], second[0]);
     }
-    return sum_helpers(kMeasures ? sums_about(pivots()[channel_], own)
-                                 : Sums{own.sum, own.sum_sq});
+    return sum_helpers(kMeasures ? sums_about(pivots()[channel_], own) : Sums{own.sum, own.sum_sq});
   }
 
   DEVICE Sums sum_parts(const Problem& p, const Plan& plan, int first_channel) const {

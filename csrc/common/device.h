@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <compare>
 
 #include "common/base.h"
 
@@ -16,6 +17,7 @@ struct DeviceLimits {
   int capability = 0;        // of the code that runs: 90 for sm_90
   int largest_cluster = 1;   // blocks that run at once and can read each other's shared memory
 
+  auto operator<=>(const DeviceLimits&) const = default;
   bool is_gpu() const { return multiprocessors > 0; }
 
   // Blocks that the whole GPU runs at once, if registers allow `most` on each multiprocessor.

@@ -3,7 +3,6 @@
 
 #include "common/cuda/ptx.cuh"
 #include "depthwise/definition.cuh"
-#include "depthwise/tiles.h"
 
 namespace torch_ext::depthwise {
 

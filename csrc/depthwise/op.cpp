@@ -31,7 +31,7 @@ std::string forward_out(const Request& request, Tensor input_tensor, Tensor weig
 
   const DeviceScope device(input);
   const Plan plan = make_plan(p, request.limits_of(device), request.choice);
-  if (request.only_plans()) return to_json(plan);
+  if (request.only_plans()) return plan.to_json();
   if (p.batch > 0) run(p, plan, device);
   return "";
 }
@@ -99,7 +99,7 @@ std::string backward_out(const Request& request, Tensor grad_tensor, Tensor inpu
 
   const DeviceScope device(input);
   const Plan plan = make_plan(p, request.limits_of(device), request.choice);
-  if (request.only_plans()) return to_json(plan);
+  if (request.only_plans()) return plan.to_json();
   p.workspace = request.scratch(
       plan.workspace_bytes, {&input, &weight, &grad_output, &grad_input, &grad_weight, &grad_bias});
   run(p, plan, device);
@@ -114,7 +114,7 @@ std::string plan(Tensor input_tensor, Tensor weight_tensor, Ints window, bool ba
   p.backward = backward;
   (backward ? p.grad_output : p.output) = planned_image(input, output_sizes(p, input));
   if (backward) p.grad_input = planned_image(input, input.sizes), p.grad_weight = p.weight;
-  return to_json(make_plan(p, Request{.limits = limits}.limits_of(DeviceScope(input))));
+  return make_plan(p, Request{.limits = limits}.limits_of(DeviceScope(input))).to_json();
 }
 
 }  // namespace

@@ -69,12 +69,12 @@ class Call {
   void run(const OptionalTensor& grad_output = std::nullopt) {
     const DeviceScope device(input);
     Plan plan = make_plan(p, device.limits);
-    if (!plan.serves_norms_of(p)) {
+    if (!plan.hosts_norms_of(p)) {
       copy_unless_in_order(p.input, input_tensor_);
       if (grad_output) copy_unless_in_order(p.grad_output, *grad_output);
       plan = make_plan(p, device.limits);
     }
-    if (!plan.serves_norms_of(p)) {
+    if (!plan.hosts_norms_of(p)) {
       fail(op, "expected a channels-last 3x3 or 5x5 convolution that runs on CUDA cores between ",
            "norms, got input ", Listed{input.sizes}, " with strides ", Listed{input.strides},
            " and weight ", Listed{weight.sizes});

@@ -1,6 +1,8 @@
 // One depthwise convolution, forward or backward, as plans and kernels see it.
 #pragma once
 
+#include <compare>
+
 #include "common/activation_kind.h"
 #include "common/norm/shifted_sums.h"
 #include "common/view.h"
@@ -11,6 +13,7 @@ namespace torch_ext::depthwise {
 struct Axis {
   int input, output, filter, stride, pad, dilation;
 
+  auto operator<=>(const Axis&) const = default;
   HOST_DEVICE int reach() const { return (filter - 1) * dilation + 1; }
 };
 

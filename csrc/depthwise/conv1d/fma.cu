@@ -30,7 +30,7 @@ DEVICE void convolve(const T* elements, const float* filter, int taps, float bia
 
 template <typename T, int kTaps>
 __global__ void __launch_bounds__(kLineThreads)
-    conv1d_fma_forward(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+    conv1d_fma_forward(const __grid_constant__ Problem p, const __grid_constant__ Conv1dPlan plan) {
   constexpr int R = line_columns(sizeof(T));
   const LineTiles<T, false> tiles(p, plan);
   if (tiles.channel >= p.channels) return;
@@ -55,7 +55,8 @@ __global__ void __launch_bounds__(kLineThreads)
 // A tile owns some inputs, and the outputs whose last taps read them.
 template <typename T, int kTaps>
 __global__ void __launch_bounds__(kLineThreads)
-    conv1d_fma_backward(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+    conv1d_fma_backward(const __grid_constant__ Problem p,
+                        const __grid_constant__ Conv1dPlan plan) {
   constexpr int R = line_columns(sizeof(T));
   const LineTiles<T, true> tiles(p, plan);
   if (tiles.channel >= p.channels) return;
@@ -137,7 +138,8 @@ __global__ void __launch_bounds__(kLineThreads)
 
 }  // namespace
 
-void run_conv1d_fma(const Problem& p, const Plan& plan, const Device& device) {
+void run_conv1d_fma(const Problem& p, const Plan& chosen, const Device& device) {
+  const auto& plan = chosen.as<Conv1dPlan>();
   const Grid grid{plan.blocks, plan.threads, plan.shared_bytes};
   const int most_taps = p.w.filter <= 4 ? 4 : p.w.filter <= 16 ? 16 : kMostLineTaps;
   dispatch_dtype<2, 4>(p.dtype, [&]<typename T>(T) {

@@ -1,8 +1,8 @@
 // Lines on tensor cores, for the longer 16-bit filters.
 //
 // A warp reads its tile as matrices whose row m starts at element 8m, so rows overlap. Times the
-// filter written as a Toeplitz matrix, 16 rows give 128 consecutive results. The band also makes up
-// for the tile's skew, which the plan keeps the same in all of a warp's tiles. For the weight
+// filter written as a Toeplitz matrix, 16 rows give 128 consecutive results. The matrix also makes
+// up for the tile's skew, which the plan keeps the same in all of a warp's tiles. For the weight
 // gradient the rows of the output gradient, transposed, are multiplied by those of the input.
 #include "common/cuda/launch.cuh"
 #include "depthwise/conv1d/staging.cuh"
@@ -33,8 +33,8 @@ class Band {
     }
   }
 
-  // Convolves a staged tile and writes it. Zero times infinity is NaN, so a band can spoil results
-  // whose windows are finite: any NaN is then computed again by the direct formula.
+  // Convolves a staged tile and writes it. Zero times infinity is NaN, so its zeros can spoil
+  // results whose windows are finite: any NaN is then computed again by the direct formula.
   template <bool kBackward>
   DEVICE void apply(const Problem& p, const char* sources, float bias, const Span<T>& target,
                     char* scratch, int image, int channel) const {
@@ -67,7 +67,7 @@ class Band {
 
 template <typename T>
 __global__ void __launch_bounds__(kLineThreads, 5)
-    conv1d_mma_forward(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+    conv1d_mma_forward(const __grid_constant__ Problem p, const __grid_constant__ Conv1dPlan plan) {
   const LineTiles<T, false> tiles(p, plan);
   if (tiles.channel >= p.channels) return;
   const float bias = bias_at<T>(p, tiles.channel);
@@ -92,7 +92,8 @@ __global__ void __launch_bounds__(kLineThreads, 5)
 // from kLead elements earlier, so that no tap's diagonal is below the first.
 template <typename T>
 __global__ void __launch_bounds__(kLineThreads, 5)
-    conv1d_mma_backward(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+    conv1d_mma_backward(const __grid_constant__ Problem p,
+                        const __grid_constant__ Conv1dPlan plan) {
   constexpr int kLead = 8, kHalves = ceil_div(kLead + kMostLineTaps + 14, 16);
   const LineTiles<T, true> tiles(p, plan);
   if (tiles.channel >= p.channels) return;
@@ -154,7 +155,8 @@ __global__ void __launch_bounds__(kLineThreads, 5)
 
 }  // namespace
 
-void run_conv1d_mma(const Problem& p, const Plan& plan, const Device& device) {
+void run_conv1d_mma(const Problem& p, const Plan& chosen, const Device& device) {
+  const auto& plan = chosen.as<Conv1dPlan>();
   static_assert(kLongestMmaTile + 8 == kStretches * kStretch);
   const Grid grid{plan.blocks, plan.threads, plan.shared_bytes};
   dispatch_dtype<2, 2>(p.dtype, [&]<typename T>(T) {

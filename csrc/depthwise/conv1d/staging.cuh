@@ -5,8 +5,8 @@
 #pragma once
 
 #include "common/cuda/ptx.cuh"
+#include "depthwise/conv1d/tiling.h"
 #include "depthwise/definition.cuh"
-#include "depthwise/plan.h"
 
 namespace torch_ext::depthwise {
 
@@ -77,7 +77,7 @@ class LineTiles {
   float* const filter;
   char* const results;
 
-  DEVICE LineTiles(const Problem& p, const Plan& plan)
+  DEVICE LineTiles(const Problem& p, const Conv1dPlan& plan)
       : warp(int64_t(blockIdx.x) * (kLineThreads / kWarp) + warp_index()),
         channel(warp / plan.splits),
         split(warp % plan.splits),
@@ -118,7 +118,7 @@ class LineTiles {
 
  private:
   const Problem& p_;
-  const Plan& plan_;
+  const Conv1dPlan& plan_;
 };
 
 }  // namespace torch_ext::depthwise

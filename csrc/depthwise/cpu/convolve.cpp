@@ -8,7 +8,7 @@
 #include "common/cpu/parallel.h"
 #include "depthwise/cpu/arithmetic.h"
 #include "depthwise/cpu/panel.h"
-#include "depthwise/plan.h"
+#include "depthwise/cpu/tiling.h"
 
 #include "common/activation.h"
 #include "depthwise/cpu/nhwc.h"
@@ -38,7 +38,7 @@ class Worker {
  public:
   using V = Vec<T>;
 
-  Worker(const Problem& p, const Plan& plan)
+  Worker(const Problem& p, const CpuPlan& plan)
       : p_(p),
         plan_(plan),
         entries_(p.taps() + 1),
@@ -70,14 +70,14 @@ class Worker {
     }
     gradients_.assign(p_.needs_parameter_gradients() ? parameters_.size() : 0, V{});
 
-    const int64_t bands = ceil_div(p_.h.output, plan_.cpu_rows);
+    const int64_t bands = ceil_div(p_.h.output, plan_.rows);
     const Share<int64_t> share(p_.batch * bands, plan_.splits, split);
     for (int64_t band = share.begin; band < share.end; ++band) {
-      const int64_t image = band / bands, top = band % bands * plan_.cpu_rows;
-      const Interval rows = Interval{top, top + plan_.cpu_rows}.clipped(p_.h.output);
-      for_each_filter(plan_.cpu_depth, [&](const Filter& filter) {
+      const int64_t image = band / bands, top = band % bands * plan_.rows;
+      const Interval rows = Interval{top, top + plan_.rows}.clipped(p_.h.output);
+      for_each_filter(plan_.depth, [&](const Filter& filter) {
         if constexpr (std::is_same_v<T, float>) {
-          if (plan_.cpu_in_place) return run_in_place(filter, image, rows);
+          if (plan_.in_place) return run_in_place(filter, image, rows);
         }
         p_.backward ? backward(filter, image, rows) : forward(filter, image, rows);
       });
@@ -213,7 +213,7 @@ class Worker {
   }
 
   void run_in_place(const Filter& filter, int64_t image, Interval rows) {
-    spare_pixels_.resize(2 * plan_.cpu_depth);
+    spare_pixels_.resize(2 * plan_.depth);
     dispatch_value<1, 2>(p_.h.stride, [&]<typename Stride>(Stride) {
       PixelRows<Stride::value> pixels(p_, image, filter.channel, filter.lanes, spare_pixels_);
       const V* const weights = &parameters_[filter.index];
@@ -277,7 +277,7 @@ class Worker {
   }
 
   const Problem& p_;
-  const Plan& plan_;
+  const CpuPlan& plan_;
   const int64_t entries_;
   Norms<T> norms_;
   std::vector<V> parameters_, gradients_;
@@ -316,7 +316,8 @@ void finish_parameter_gradients(const Problem& p, int partials) {
 
 }  // namespace
 
-void run(const Problem& p, const Plan& plan, const Device&) {
+void run(const Problem& p, const Plan& chosen, const Device&) {
+  const auto& plan = chosen.as<CpuPlan>();
   const double work =
       double(p.batch) * p.out_channels() * p.h.output * p.w.output * (4 + p.taps() / 2);
   dispatch_dtype(p.dtype, [&]<typename T>(T) {

@@ -2,6 +2,7 @@
 #include "common/cuda/launch.cuh"
 #include "common/cuda/ptx.cuh"
 #include "depthwise/definition.cuh"
+#include "depthwise/direct/tiling.h"
 #include "depthwise/kernels.h"
 
 namespace torch_ext::depthwise {
@@ -35,7 +36,7 @@ __global__ void __launch_bounds__(kGenericThreads)
 // output positions. Its threads cover the channels first and then positions.
 template <typename T>
 __global__ void __launch_bounds__(kGenericThreads)
-    correlate(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+    correlate(const __grid_constant__ Problem p, const __grid_constant__ Schedule plan) {
   uint64_t block = blockIdx.x;
   const int channel =
       take(block, plan.channel_groups) * plan.channels + threadIdx.x % plan.channels;
@@ -86,7 +87,8 @@ __global__ void __launch_bounds__(kGenericThreads)
 
 }  // namespace
 
-void run_direct_generic(const Problem& p, const Plan& plan, const Device& device) {
+void run_direct_generic(const Problem& p, const Plan& chosen, const Device& device) {
+  const auto& plan = chosen.as<Schedule>();
   const Extent extent = p.backward ? Extent{p.channels, p.h.input, p.w.input}
                                    : Extent{p.out_channels(), p.h.output, p.w.output};
   const int64_t threads =

@@ -7,6 +7,7 @@
 #include "common/cuda/launch.cuh"
 #include "common/cuda/ptx.cuh"
 #include "depthwise/definition.cuh"
+#include "depthwise/direct/tiling.h"
 #include "depthwise/kernels.h"
 
 namespace torch_ext::depthwise {
@@ -85,7 +86,7 @@ DEVICE void sum_lanes(const float (&values)[kSize], int channels, float* sums, i
 // Adds up the threads' parameter gradients: within each warp, across the block, and then across
 // the cluster if there is one.
 template <typename T, int K>
-DEVICE void write_gradients(const Problem& p, const Plan& plan, int split, int first_channel,
+DEVICE void write_gradients(const Problem& p, const SquarePlan& plan, int split, int first_channel,
                             const float (&gradients)[K * K + 1]) {
   constexpr int kEntries = K * K + 1;
   const int pitch = plan.channels * kEntries;
@@ -113,7 +114,7 @@ DEVICE void write_gradients(const Problem& p, const Plan& plan, int split, int f
 
 template <typename T, int K, bool kBackward>
 __global__ void __launch_bounds__(most_point_threads(K))
-    direct_square(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+    direct_square(const __grid_constant__ Problem p, const __grid_constant__ SquarePlan plan) {
   constexpr int kTaps = K * K;
   const View& source = kBackward ? p.grad_output : p.input;
   const View& target = kBackward ? p.grad_input : p.output;
@@ -179,7 +180,8 @@ __global__ void __launch_bounds__(most_point_threads(K))
 
 }  // namespace
 
-void run_direct_square(const Problem& p, const Plan& plan, const Device& device) {
+void run_direct_square(const Problem& p, const Plan& chosen, const Device& device) {
+  const auto& plan = chosen.as<SquarePlan>();
   const Grid grid{plan.blocks, plan.threads, plan.shared_bytes, true,
                   plan.is_clustered ? plan.splits : 1};
   dispatch_dtype<2, 4>(p.dtype, [&]<typename T>(T) {

@@ -7,6 +7,7 @@
 #include "common/cuda/launch.cuh"
 #include "common/cuda/ptx.cuh"
 #include "depthwise/definition.cuh"
+#include "depthwise/direct/tiling.h"
 #include "depthwise/kernels.h"
 
 namespace torch_ext::depthwise {
@@ -73,7 +74,7 @@ class Column {
 // whose filters it keeps in shared memory as [filter column][filter row][channel].
 template <typename T, int V, int kTaps>
 __global__ void __launch_bounds__(kStride1Threads)
-    convolve(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+    convolve(const __grid_constant__ Problem p, const __grid_constant__ Stride1Plan plan) {
   constexpr int R = stride1_rows(V);
   const Stride1Tiling& tiling = plan.stride1;
   const Slide h(p.h, p.backward), w(p.w, p.backward);
@@ -133,7 +134,7 @@ __global__ void __launch_bounds__(kStride1Threads)
 // of output gradients gives the input gradient as well.
 template <typename T, int V, int kTaps, bool kWholeFilter>
 __global__ void __launch_bounds__(kStride1Threads)
-    correlate(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+    correlate(const __grid_constant__ Problem p, const __grid_constant__ Stride1Plan plan) {
   constexpr int R = stride1_rows(V);
   const Stride1Tiling& tiling = plan.stride1;
   const Slide h(p.h, true), w(p.w, true);
@@ -199,7 +200,7 @@ __global__ void __launch_bounds__(kStride1Threads)
 }
 
 template <typename T, int V, int kTaps>
-void launch_stride1(const Problem& p, const Plan& plan, const Device& device) {
+void launch_stride1(const Problem& p, const Stride1Plan& plan, const Device& device) {
   const int64_t warps = int64_t(plan.stride1.tasks) * plan.channel_groups * plan.partials;
   const Grid tasks{ceil_div(warps, kStride1Threads / kWarp), kStride1Threads};
   if (p.grad_input && p.grad_weight && plan.stride1.tasks == 1) {
@@ -213,7 +214,8 @@ void launch_stride1(const Problem& p, const Plan& plan, const Device& device) {
 
 }  // namespace
 
-void run_direct_stride1(const Problem& p, const Plan& plan, const Device& device) {
+void run_direct_stride1(const Problem& p, const Plan& chosen, const Device& device) {
+  const auto& plan = chosen.as<Stride1Plan>();
   dispatch_dtype<2, 4>(p.dtype, [&]<typename T>(T) {
     dispatch_value<1, 2>(plan.stride1.width, [&]<typename Width>(Width) {
       dispatch_value<4, 8, 16>(plan.stride1.taps, [&]<typename Taps>(Taps) {

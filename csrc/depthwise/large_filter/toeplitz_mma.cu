@@ -9,6 +9,7 @@
 #include "common/cuda/ptx.cuh"
 #include "depthwise/definition.cuh"
 #include "depthwise/kernels.h"
+#include "depthwise/large_filter/tiling.h"
 
 namespace torch_ext::depthwise {
 namespace {
@@ -57,8 +58,8 @@ class Patch {
     });
   }
 
-  // Zero times infinity is NaN, so a band can spoil results whose windows are finite. This computes
-  // any stored NaN again by the direct formula.
+  // Zero times infinity is NaN, so its zeros can spoil results whose windows are finite. This
+  // computes any stored NaN again by the direct formula.
   DEVICE void mend(const Problem& p) const {
     __syncthreads();
 #pragma unroll 1
@@ -326,7 +327,8 @@ __global__ void __launch_bounds__(kToeplitzMostWarps* kWarp)
 
 }  // namespace
 
-void run_toeplitz_mma(const Problem& p, const Plan& plan, const Device& device) {
+void run_toeplitz_mma(const Problem& p, const Plan& chosen, const Device& device) {
+  const auto& plan = chosen.as<ToeplitzPlan>();
   const auto grid = [&](const ToeplitzTiling& tiling) {
     return Grid{int64_t(ceil_div(p.channels, tiling.channels)) * tiling.splits, tiling.threads,
                 tiling.shared_bytes};

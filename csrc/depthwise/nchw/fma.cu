@@ -42,14 +42,14 @@ struct Span {
   }
 };
 
-DEVICE WalkerPlace place_of_thread(const Plan& plan, const NchwBlock& block) {
+DEVICE WalkerPlace place_of_thread(const NchwPlan& plan, const NchwBlock& block) {
   const int members = kNchwFmaThreads / plan.channels;
   return WalkerPlace(plan.planes, block, threadIdx.x / members, threadIdx.x % members);
 }
 
 template <typename T, int K, int S>
 __global__ void __maxnreg__(nchw_fma_registers(K, false))
-    nchw_fma_forward(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+    nchw_fma_forward(const __grid_constant__ Problem p, const __grid_constant__ NchwPlan plan) {
   using Walker = ForwardWalker<K, S, kColumns, 1>;
   const NchwStream<T, false> stream(p, plan);
   const WalkerPlace place = place_of_thread(plan, stream.block);
@@ -83,7 +83,7 @@ __global__ void __maxnreg__(nchw_fma_registers(K, false))
 
 template <typename T, int K, int S>
 __global__ void __maxnreg__(nchw_fma_registers(K, true))
-    nchw_fma_backward(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+    nchw_fma_backward(const __grid_constant__ Problem p, const __grid_constant__ NchwPlan plan) {
   using Walker = BackwardWalker<K, S, kColumns, 1>;
   const NchwStream<T, true> stream(p, plan);
   const WalkerPlace place = place_of_thread(plan, stream.block);
@@ -130,7 +130,8 @@ __global__ void __maxnreg__(nchw_fma_registers(K, true))
 
 }  // namespace
 
-void run_nchw_fma(const Problem& p, const Plan& plan, const Device& device) {
+void run_nchw_fma(const Problem& p, const Plan& chosen, const Device& device) {
+  const auto& plan = chosen.as<NchwPlan>();
   const Grid grid{plan.blocks, plan.threads, plan.shared_bytes, true};
   dispatch_fma(p, [&]<typename T, typename Filter, typename Stride>(T, Filter, Stride) {
     constexpr int K = Filter::value, S = Stride::value;

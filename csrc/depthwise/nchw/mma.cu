@@ -38,7 +38,7 @@ struct Pair {
 };
 
 template <typename T, bool kBackward>
-DEVICE void mend_block(const Problem& p, const Plan& plan, const NchwBlock& block) {
+DEVICE void mend_block(const Problem& p, const NchwPlan& plan, const NchwBlock& block) {
   const Placement& at = plan.target;
   for (int index = block.tiles.begin; index < block.tiles.end; ++index) {
     const NchwTile tile(plan.planes, index);
@@ -55,7 +55,7 @@ DEVICE void mend_block(const Problem& p, const Plan& plan, const NchwBlock& bloc
 
 template <typename T, int K, bool kBackward, bool kPaired>
 __global__ void __maxnreg__(nchw_mma_registers(K, kBackward))
-    nchw_mma(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+    nchw_mma(const __grid_constant__ Problem p, const __grid_constant__ NchwPlan plan) {
   const NchwStream<T, kBackward> stream(p, plan);
   const int lane = threadIdx.x % kWarp, warp = warp_index();
   const int crew = blockDim.x / kWarp / plan.channels;  // warps on one channel
@@ -151,7 +151,8 @@ __global__ void __maxnreg__(nchw_mma_registers(K, kBackward))
 
 }  // namespace
 
-void run_nchw_mma(const Problem& p, const Plan& plan, const Device& device) {
+void run_nchw_mma(const Problem& p, const Plan& chosen, const Device& device) {
+  const auto& plan = chosen.as<NchwPlan>();
   const Grid grid{plan.blocks, plan.threads, plan.shared_bytes, true};
   dispatch_dtype<2, 2>(p.dtype, [&]<typename T>(T) {
     dispatch_value<3, 5, 7>(p.h.filter, [&]<typename K>(K) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/cuda/ptx.cuh"
-#include "depthwise/plan.h"
+#include "depthwise/nchw/tiling.h"
 
 namespace torch_ext::depthwise {
 
@@ -12,7 +12,7 @@ struct NchwBlock {
   int first_channel, channels, split;
   Share<int> tiles;
 
-  DEVICE NchwBlock(const Problem& p, const Plan& plan)
+  DEVICE NchwBlock(const Problem& p, const NchwPlan& plan)
       : first_channel(blockIdx.x % plan.channel_groups * plan.channels),
         channels(min(plan.channels, p.channels - first_channel)),
         split(blockIdx.x / plan.channel_groups),
@@ -67,8 +67,8 @@ struct Column {
 template <typename T>
 class Runs {
  public:
-  DEVICE Runs(const Problem& p, const View& view, const Plan& plan, const Placement& at, int pitch,
-              const NchwBlock& block, char* shared)
+  DEVICE Runs(const Problem& p, const View& view, const NchwPlan& plan, const Placement& at,
+              int pitch, const NchwBlock& block, char* shared)
       : p_(p),
         view_(view),
         tiling_(plan.planes),
@@ -175,7 +175,7 @@ class NchwStream {
   char* const buffers;
   const Runs<T> target, source, input;
 
-  DEVICE NchwStream(const Problem& p, const Plan& plan)
+  DEVICE NchwStream(const Problem& p, const NchwPlan& plan)
       : block(p, plan),
         buffers(shared_memory() + filter_bytes(plan.channels, p.h.filter)),
         target(p, kBackward ? p.grad_input : p.output, plan, plan.target, plan.planes.target_pitch,
@@ -213,7 +213,7 @@ class NchwStream {
 
  private:
   const Problem& p_;
-  const Plan& plan_;
+  const NchwPlan& plan_;
 };
 
 }  // namespace torch_ext::depthwise

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/cuda/ptx.cuh"
-#include "depthwise/plan.h"
+#include "depthwise/nhwc/tiling.h"
 
 namespace torch_ext::depthwise {
 
@@ -28,7 +28,7 @@ DEVICE void write_chunk(const Problem& p, T* to, int channel, const Pack<T, 8>& 
 
 // Calls `body` with the plan's alignment as a constant, so that one branch serves many copies.
 template <typename Body>
-DEVICE void with_alignment(const Plan& plan, Body body) {
+DEVICE void with_alignment(const NhwcPlan& plan, Body body) {
   plan.has_aligned_pixels ? body(std::true_type{}) : body(std::false_type{});
 }
 

@@ -21,7 +21,7 @@ namespace {
 template <typename T, int kScale>
 class RowCursor {
  public:
-  DEVICE RowCursor(const View& view, const Plan& plan, const Placement& at,
+  DEVICE RowCursor(const View& view, const NhwcPlan& plan, const Placement& at,
                    const MosaicBlock& block)
       : view_(view),
         tiling_(plan.mosaic),
@@ -52,7 +52,7 @@ class RowCursor {
 template <typename T, int V, int kScale, int kWidth, int kHalo>
 class RowLoader {
  public:
-  DEVICE RowLoader(const Problem& p, const View& view, const Plan& plan, const Placement& at,
+  DEVICE RowLoader(const Problem& p, const View& view, const NhwcPlan& plan, const Placement& at,
                    const MosaicBlock& block)
       : p_(p),
         plan_(plan),
@@ -106,7 +106,7 @@ class RowLoader {
       ceil_div(kWidth + ceil_div(kHalo, NhwcFma::kFewestStrips), kPixelsPerPass);
 
   const Problem& p_;
-  const Plan& plan_;
+  const NhwcPlan& plan_;
   RowCursor<T, kScale> cursor_;
   const int row_bytes_;
   int channel_, offsets_[kChunks];
@@ -118,7 +118,7 @@ class Strip {
  public:
   const int index, channel;
 
-  DEVICE Strip(const Problem& p, const View& target, const Plan& plan, const MosaicBlock& block)
+  DEVICE Strip(const Problem& p, const View& target, const NhwcPlan& plan, const MosaicBlock& block)
       : index(threadIdx.x * V / plan.channels),
         channel(threadIdx.x * V % plan.channels),
         pixel_bytes_(plan.channels * sizeof(T)),
@@ -165,13 +165,13 @@ struct Shared {
   float* const norm;
   char* const ring;
 
-  DEVICE explicit Shared(const Plan& plan)
+  DEVICE explicit Shared(const NhwcPlan& plan)
       : norm(reinterpret_cast<float*>(shared_memory() + filter_bytes(plan.channels, K))),
         ring(reinterpret_cast<char*>(norm) + kNormed * norm_bytes(plan.channels)) {}
 
   // Returns the filter of the block's `channel`.
   template <typename T>
-  DEVICE const float* fill(const Problem& p, const Plan& plan, const MosaicBlock& block,
+  DEVICE const float* fill(const Problem& p, const NhwcPlan& plan, const MosaicBlock& block,
                            int channel) const {
     if (kNormed) NormPrologue<T, 1>::stage(p, block.first_channel, plan.channels, norm);
     return stage_filters<T, K, 4>(p, block.first_channel, plan.channels, shared_memory()) +
@@ -181,9 +181,9 @@ struct Shared {
 
 template <typename T, int K, int S, bool kNormed>
 __global__ void __maxnreg__(NhwcFma(sizeof(T), K, S, false).registers)
-    nhwc_fma_forward(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+    nhwc_fma_forward(const __grid_constant__ Problem p, const __grid_constant__ NhwcPlan plan) {
   constexpr NhwcFma kTile(sizeof(T), K, S, false);
-  constexpr int V = kTile.lanes, kColumns = kTile.columns;
+  constexpr int V = kTile.width, kColumns = kTile.columns;
   using Walker = ForwardWalker<K, S, kColumns, V>;
   const MosaicBlock block(plan, plan.mosaic.strips * kColumns);
   const Shared<K, kNormed> shared(plan);
@@ -226,9 +226,9 @@ __global__ void __maxnreg__(NhwcFma(sizeof(T), K, S, false).registers)
 // All three gradients in one pass over the input, the output gradient and the input gradient.
 template <typename T, int K, int S, bool kNormed>
 __global__ void __maxnreg__(NhwcFma(sizeof(T), K, S, true).registers)
-    nhwc_fma_backward(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+    nhwc_fma_backward(const __grid_constant__ Problem p, const __grid_constant__ NhwcPlan plan) {
   constexpr NhwcFma kTile(sizeof(T), K, S, true);
-  constexpr int V = kTile.lanes, kColumns = kTile.columns;
+  constexpr int V = kTile.width, kColumns = kTile.columns;
   using Walker = BackwardWalker<K, S, kColumns, V>;
   constexpr int kLeadIn = Walker::kDepth - 1;
   const MosaicBlock block(plan, plan.mosaic.strips * kColumns);
@@ -293,7 +293,8 @@ __global__ void __maxnreg__(NhwcFma(sizeof(T), K, S, true).registers)
 
 }  // namespace
 
-void run_nhwc_fma(const Problem& p, const Plan& plan, const Device& device) {
+void run_nhwc_fma(const Problem& p, const Plan& chosen, const Device& device) {
+  const auto& plan = chosen.as<NhwcPlan>();
   const Grid grid{plan.blocks, plan.threads, plan.shared_bytes, true};
   dispatch_fma(p, [&]<typename T, typename Filter, typename Stride>(T, Filter, Stride) {
     constexpr int K = Filter::value, S = Stride::value;

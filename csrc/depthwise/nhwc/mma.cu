@@ -32,7 +32,7 @@ template <typename T>
 class Patch {
  public:
   // `pixel` is the lane's first, and `columns` how many of the tile's columns are wanted.
-  DEVICE Patch(const Problem& p, const View& view, const Plan& plan, const Placement& at,
+  DEVICE Patch(const Problem& p, const View& view, const NhwcPlan& plan, const Placement& at,
                const MosaicBlock& block, int pixel, int columns)
       : p_(p), view_(view), plan_(plan), at_(at), block_(block) {
     UNROLL for (int i = 0; i < 2; ++i) {
@@ -86,7 +86,7 @@ class Patch {
 
   const Problem& p_;
   const View& view_;
-  const Plan& plan_;
+  const NhwcPlan& plan_;
   const Placement& at_;
   const MosaicBlock block_;
   int offsets_[2];
@@ -120,7 +120,7 @@ class Transposer {
 };
 
 template <typename T, bool kBackward>
-DEVICE void mend_block(const Problem& p, const Plan& plan, const MosaicBlock& block) {
+DEVICE void mend_block(const Problem& p, const NhwcPlan& plan, const MosaicBlock& block) {
   const Placement& at = plan.target;
   for (int count = 0; count < block.rows.size(); ++count) {
     const MosaicIndex row = row_of(plan, at, block, count);
@@ -137,7 +137,7 @@ DEVICE void mend_block(const Problem& p, const Plan& plan, const MosaicBlock& bl
 
 template <typename T, int K, bool kBackward>
 __global__ void __launch_bounds__(Tile::kThreads, 1)
-    nhwc_mma(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+    nhwc_mma(const __grid_constant__ Problem p, const __grid_constant__ NhwcPlan plan) {
   const int lane = threadIdx.x % kWarp, warp = warp_index(), patch_row = warp >> 2;
   const MosaicBlock block(plan, Tile::kColumns);
   const int rows = block.rows.size(), rounds = ceil_div(rows + K - 1, Tile::kRows);
@@ -253,7 +253,8 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
 
 }  // namespace
 
-void run_nhwc_mma(const Problem& p, const Plan& plan, const Device& device) {
+void run_nhwc_mma(const Problem& p, const Plan& chosen, const Device& device) {
+  const auto& plan = chosen.as<NhwcPlan>();
   const Grid grid{plan.blocks, plan.threads, plan.shared_bytes, true};
   dispatch_dtype<2, 2>(p.dtype, [&]<typename T>(T) {
     dispatch_value<5, 7>(p.h.filter, [&]<typename K>(K) {

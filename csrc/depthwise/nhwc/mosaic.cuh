@@ -11,7 +11,7 @@ struct MosaicBlock {
   int first_channel, first_column, partial;
   Share<int> rows;
 
-  DEVICE MosaicBlock(const Plan& plan, int tile_columns)
+  DEVICE MosaicBlock(const NhwcPlan& plan, int tile_columns)
       : first_channel(blockIdx.x % plan.channel_groups * plan.channels),
         first_column(blockIdx.x / plan.channel_groups % plan.mosaic.column_tiles * tile_columns),
         partial(blockIdx.x / plan.channel_groups),
@@ -32,26 +32,26 @@ struct MosaicIndex {
 };
 
 // The `count`th row and column of a tensor that a block touches.
-DEVICE MosaicIndex row_of(const Plan& plan, const Placement& at, const MosaicBlock& block,
+DEVICE MosaicIndex row_of(const NhwcPlan& plan, const Placement& at, const MosaicBlock& block,
                           int count) {
   return {at.scale * block.rows.begin - at.lead_h + count, at.scale, plan.mosaic.period_h};
 }
 
-DEVICE MosaicIndex column_of(const Plan& plan, const Placement& at, const MosaicBlock& block,
+DEVICE MosaicIndex column_of(const NhwcPlan& plan, const Placement& at, const MosaicBlock& block,
                              int count) {
   return {at.scale * block.first_column - at.lead_w + count, at.scale, plan.mosaic.period_w};
 }
 
 template <typename T>
-DEVICE T* row_start(const View& view, const Plan& plan, const MosaicIndex& row) {
+DEVICE T* row_start(const View& view, const NhwcPlan& plan, const MosaicIndex& row) {
   // The plan has made sure that these strides fit 32 bits.
   return static_cast<T*>(view.data) + int64_t(row.image * plan.mosaic.across) * int(view.n) +
          int64_t(row.index) * int(view.h);
 }
 
 // Elements from the start of a row to a channel of a column, or -1 where there is none.
-DEVICE int offset_in_row(const Problem& p, const View& view, const Plan& plan, const Placement& at,
-                         const MosaicIndex& column, int channel) {
+DEVICE int offset_in_row(const Problem& p, const View& view, const NhwcPlan& plan,
+                         const Placement& at, const MosaicIndex& column, int channel) {
   if (channel >= p.channels || !column.is_inside(plan.mosaic.across, at.width)) return -1;
   return column.image * int(view.n) + column.index * int(view.w) + channel;
 }

@@ -37,7 +37,7 @@ DEVICE void read_transposed(const char* splits, Pack<T, 8> (&result)[8]) {
 struct Block {
   int partial, first_image, first_channel;
 
-  DEVICE explicit Block(const Plan& plan)
+  DEVICE explicit Block(const NhwcPlan& plan)
       : partial(blockIdx.x / plan.channel_groups),
         first_image(partial * plan.images),
         first_channel((blockIdx.x - partial * plan.channel_groups) * Tile::kChannels) {}
@@ -48,7 +48,7 @@ struct Block {
 template <typename T>
 class Mover {
  public:
-  DEVICE Mover(const Problem& p, const Plan& plan, const Block& block) : p_(p), plan_(plan) {
+  DEVICE Mover(const Problem& p, const NhwcPlan& plan, const Block& block) : p_(p), plan_(plan) {
     const int strip = threadIdx.x % kWarp / 2, octet = threadIdx.x % 2;
     const int in_block = strip & (plan.images - 1);
     image_ = block.first_image + in_block, left_ = strip - in_block;
@@ -107,7 +107,7 @@ class Mover {
   }
 
   const Problem& p_;
-  const Plan& plan_;
+  const NhwcPlan& plan_;
   int image_, channel_, left_, columns_, own_;
 };
 
@@ -164,7 +164,7 @@ class WarpFilter {
 class Neighbours {
  public:
   // `is_early` says whether the lane holds one of a strip's first 4 columns.
-  DEVICE Neighbours(const Plan& plan, bool is_early)
+  DEVICE Neighbours(const NhwcPlan& plan, bool is_early)
       : after_(pinned(plan.images < kMmaStrips && is_early ? ~0u : 0)),
         before_(pinned(plan.images < kMmaStrips && !is_early ? ~0u : 0)) {}
 
@@ -176,7 +176,7 @@ class Neighbours {
 };
 
 template <typename T, int K, bool kBackward>
-DEVICE void convolve(const Problem& p, const Plan& plan, ToeplitzConvolution<T, K> convolution,
+DEVICE void convolve(const Problem& p, const NhwcPlan& plan, ToeplitzConvolution<T, K> convolution,
                      char* split, int octet, FiniteWatch& watch) {
   const int lane = threadIdx.x % kWarp, height = p.h.input;
   const Neighbours neighbours(plan, lane % 4 < 2);
@@ -213,7 +213,7 @@ DEVICE void convolve(const Problem& p, const Plan& plan, ToeplitzConvolution<T, 
 // One load takes a row of the output gradient, and the row of the input half a filter further down.
 // The input lies just before the gradient, so rows beyond either can be read, and dropped.
 template <typename T, int K>
-DEVICE void correlate(const Problem& p, const Plan& plan, const char* split, int octet,
+DEVICE void correlate(const Problem& p, const NhwcPlan& plan, const char* split, int octet,
                       float* partial) {
   const int lane = threadIdx.x % kWarp, height = p.h.input;
   const Neighbours neighbours(plan, lane / 4 < 4);
@@ -235,7 +235,7 @@ DEVICE void correlate(const Problem& p, const Plan& plan, const char* split, int
 
 // Out of line, or what it keeps in registers would be spilled on the usual path too.
 template <typename T, bool kBackward>
-__device__ __noinline__ void mend_block(const Problem& p, const Plan& plan) {
+__device__ __noinline__ void mend_block(const Problem& p, const NhwcPlan& plan) {
   const Block block(plan);
   const int pixels = p.h.input * p.w.input, images = min(plan.images, p.batch - block.first_image);
   const int channel = block.first_channel + threadIdx.x % Tile::kChannels;
@@ -251,7 +251,7 @@ __device__ __noinline__ void mend_block(const Problem& p, const Plan& plan) {
 
 template <typename T, int K, bool kBackward>
 __global__ void __launch_bounds__(Tile::kThreads, 3)
-    nhwc_small_map_mma(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+    nhwc_small_map_mma(const __grid_constant__ Problem p, const __grid_constant__ NhwcPlan plan) {
   const int warp = warp_index();
   const Block block(plan);
   const Mover<T> mover(p, plan, block);
@@ -293,7 +293,8 @@ __global__ void __launch_bounds__(Tile::kThreads, 3)
 
 }  // namespace
 
-void run_nhwc_small_map_mma(const Problem& p, const Plan& plan, const Device& device) {
+void run_nhwc_small_map_mma(const Problem& p, const Plan& chosen, const Device& device) {
+  const auto& plan = chosen.as<NhwcPlan>();
   const Grid grid{plan.blocks, plan.threads, plan.shared_bytes, true};
   dispatch_dtype<2, 2>(p.dtype, [&]<typename T>(T) {
     dispatch_value<5, 7>(p.h.filter, [&]<typename K>(K) {

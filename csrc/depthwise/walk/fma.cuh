@@ -3,7 +3,7 @@
 #pragma once
 
 #include "depthwise/definition.cuh"
-#include "depthwise/tiles.h"
+#include "depthwise/walk/tiling.h"
 
 namespace torch_ext::depthwise {
 
