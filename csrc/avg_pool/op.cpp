@@ -123,6 +123,7 @@ std::string pool(const Request& request, Tensor source_tensor, Tensor target_ten
   if (void* workspace = request.scratch(plan.workspace_bytes, {&source, &target})) {
     plan = make_plan(p, device.limits, workspace);
   }
+  last_kernel = plan.passes.empty() ? "cpu" : name_of(plan.passes.back().kernel);
   run(p, plan, device);
   return "";
 }

@@ -354,14 +354,18 @@ Plan make_plan(const Problem& problem, const DeviceLimits& limits, void* workspa
   return planner.plan;
 }
 
-std::string to_json(const Plan& plan) {
+const char* name_of(Kernel kernel) {
   constexpr const char* kNames[] = {"channels", "planes", "packs",         "reduce", "scan",
                                     "repeat",   "gather", "gather_pixels", "spread"};
+  return kNames[int(kernel)];
+}
+
+std::string to_json(const Plan& plan) {
   if (plan.passes.empty()) return JsonObject("cpu").add("workspace_bytes", 0).str();
   std::string names;
   for (const Pass& pass : plan.passes) {
     const bool walks_runs = pass.kernel <= Kernel::planes && !pass.slides;
-    names += (names.empty() ? "" : ", ") + std::string(kNames[int(pass.kernel)]) +
+    names += (names.empty() ? "" : ", ") + std::string(name_of(pass.kernel)) +
              (pass.totals  ? " by totals"
               : walks_runs ? " in runs"
                            : "");

@@ -45,6 +45,7 @@ struct Plan {
 
 // The passes point into `workspace`, which may be null to learn its size. There are none on a CPU.
 Plan make_plan(const Problem& problem, const DeviceLimits& limits, void* workspace);
+const char* name_of(Kernel kernel);
 std::string to_json(const Plan& plan);
 
 // Defined by each library for its own device.

@@ -135,6 +135,7 @@ class Call {
     const Plan plan = make_plan(p, request.limits_of(device), request.choice);
     if (request.only_plans()) return to_json(plan);
     p.workspace = static_cast<Sums*>(request.scratch(plan.workspace_bytes, operands));
+    last_kernel = name_of(plan);
     batch_norm::run(p, plan, device);
     return "";
   }

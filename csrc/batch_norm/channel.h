@@ -9,17 +9,11 @@
 
 namespace torch_ext::batch_norm {
 
-// The input gradient is g * scale + (x - mean) * slope + offset.
-template <typename V>
-struct Coefficients : Affine<V> {
-  V slope, offset;
-};
-
-// A tally's sums, taken about `pivot` instead of its own.
+// The same sums, taken about `pivot` instead of their own.
 template <typename Value>
-KERNEL_CODE Sums sums_about(double pivot, const ShiftedSums<Value>& tally) {
+KERNEL_CODE Sums sums_about(double pivot, const ShiftedSums<Value>& sums) {
   const ShiftedSums<double> moved =
-      ShiftedSums<double>{tally.count, tally.pivot, tally.sum, tally.sum_sq}.about(pivot);
+      ShiftedSums<double>{sums.count, sums.pivot, sums.sum, sums.sum_sq}.about(pivot);
   return {moved.sum, moved.sum_sq};
 }
 

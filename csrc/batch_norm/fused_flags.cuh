@@ -34,6 +34,7 @@ class FusedFlags {
  private:
   // The activation's kind takes the bits below these.
   static constexpr int kResidual = 8, kMask = 16, kGradResidual = 32, kNoGradInput = 64;
+  static_assert(Activation::kKinds <= kResidual);
 
   DEVICE explicit FusedFlags(int bits) : bits_(bits) {}
 

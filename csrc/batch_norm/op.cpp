@@ -57,14 +57,16 @@ Results train(Tensor input, OptionalTensor residual, OptionalTensor weight, Opti
   return run_forward(call, residual, eps, wants_mask);
 }
 
-// The first pass alone, for a convolution that normalises as it loads. The weight and the bias are
-// only checked, so that nothing is updated if they are wrong.
+// The statistics alone, for a kernel that normalises as it loads. Given the `moments`, it reads no
+// input. The weight and the bias are only checked, so that nothing is updated if they are wrong.
 Tensor measure(Tensor input, OptionalTensor weight, OptionalTensor bias,
                OptionalTensor running_mean, OptionalTensor running_var, OptionalTensor counter,
-               bool training, bool cumulative, double momentum, double eps) {
+               bool training, bool cumulative, double momentum, double eps,
+               OptionalTensor moments) {
   Call call(input);
   call.set_affine(weight, bias, 0, 0);
   if (training) {
+    call.import_moments(moments, false);
     prepare_training(call, running_mean, running_var, counter, cumulative, momentum);
   } else {
     call.set_running(call.vector("running_mean", running_mean),
@@ -156,7 +158,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def(
       "_batch_norm_measure(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, "
       "Tensor(b!)? running_var, Tensor(c!)? num_batches_tracked, bool training, bool cumulative, "
-      "float momentum, float eps) -> Tensor");
+      "float momentum, float eps, Tensor? moments=None) -> Tensor");
   library.def("_batch_norm_moments(Tensor input) -> Tensor");
   library.def(
       "_batch_norm_backward(Tensor grad_output, Tensor input, Tensor? residual, Tensor? weight, "

@@ -253,11 +253,12 @@ Plan make_plan(const Problem& p, const DeviceLimits& limits, int64_t choice) {
   return plan;
 }
 
+const char* name_of(const Plan& plan) {
+  return !plan.on_gpu ? "cpu" : plan.is_small ? "small" : plan.channels_last ? "pixels" : "planes";
+}
+
 std::string to_json(const Plan& plan) {
-  JsonObject json(!plan.on_gpu         ? "cpu"
-                  : plan.is_small      ? "small"
-                  : plan.channels_last ? "pixels"
-                                       : "planes");
+  JsonObject json(name_of(plan));
   json.add("channels", plan.channels).add("parts", plan.parts);
   if (plan.on_gpu) {
     json.add("rounds", ceil_div(plan.groups, plan.groups_per_round.value));

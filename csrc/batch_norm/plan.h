@@ -35,6 +35,7 @@ struct Plan {
 
 // On a GPU, a `choice` above 0 asks for a runner-up of the cost model.
 Plan make_plan(const Problem& problem, const DeviceLimits& limits, int64_t choice = 0);
+const char* name_of(const Plan& plan);
 std::string to_json(const Plan& plan);
 
 // Defined by each library for its own device.

@@ -94,11 +94,15 @@ inline Tensor allocate_image(const Argument& input, const Ints& sizes) {
 }
 
 // How allocate_image would lay a tensor out, for planning before it exists.
-inline View planned_image(const Argument& input, const Ints& sizes) {
+inline View planned_image(DType dtype, const Ints& sizes, bool channels_last) {
   alignas(16) static char somewhere;
-  const Ints strides = dense_strides(sizes, input.is_channels_last());
+  const Ints strides = dense_strides(sizes, channels_last);
   const int64_t row = sizes.size() == 4 ? strides[2] : 0;
-  return {&somewhere, input.dtype(), strides[0], strides[1], row, strides.back()};
+  return {&somewhere, dtype, strides[0], strides[1], row, strides.back()};
+}
+
+inline View planned_image(const Argument& input, const Ints& sizes) {
+  return planned_image(input.dtype(), sizes, input.is_channels_last());
 }
 
 inline Problem read_backward(const Argument& grad_output, const Argument& input,

@@ -5,7 +5,7 @@
 #include "depthwise/problem.h"
 
 #include "common/activation.h"
-#include "depthwise/norm.h"
+#include "common/norm/affine.h"
 
 namespace torch_ext::depthwise {
 
@@ -58,8 +58,8 @@ DEVICE void write_output(const Problem& p, int image, int channel, int row, int 
       }
     }
   }
-  if (p.after) {
-    const Affine<Acc<T>> norm = read_norm<T>(p.after, channel);
+  if (p.norms.after) {
+    const Affine<Acc<T>> norm = read_norm<T>(p.norms.after, channel);
     UNROLL for (Acc<T>& sum : sums) sum = norm.normalize(sum);
   }
   activate<Acc<T>>(p.activation, sums);
@@ -167,9 +167,9 @@ DEVICE float* copy_filters(const Problem& p, int first_channel, int count, char*
 template <typename T, int K, int kInFlight = 2>
 DEVICE const float* stage_filters(const Problem& p, int first_channel, int count, char* shared) {
   float* const filters = copy_filters<T, K, kInFlight>(p, first_channel, count, shared);
-  if (!p.after) return filters;
+  if (!p.norms.after) return filters;
   for (int i = threadIdx.x; i < min(count, p.channels - first_channel); i += blockDim.x) {
-    const Affine<float> norm = read_norm<T>(p.after, first_channel + i);
+    const Affine<float> norm = read_norm<T>(p.norms.after, first_channel + i);
     float* const filter = filters + i * (K * K + 1);
 #pragma unroll 1
     for (int tap = 0; tap < K * K; ++tap) filter[tap] *= norm.scale;

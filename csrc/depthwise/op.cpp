@@ -14,7 +14,10 @@ Tensor forward(Tensor input_tensor, Tensor weight_tensor, OptionalTensor bias, I
   const DeviceScope device(input);
   const Tensor output = allocate_image(input, output_sizes(p, input));
   p.output = view_of(Argument(op, "output", output));
-  if (p.batch > 0) run(p, make_plan(p, device.limits), device);
+  if (p.batch == 0) return output;
+  const Plan plan = make_plan(p, device.limits);
+  last_kernel = plan.name();
+  run(p, plan, device);
   return output;
 }
 

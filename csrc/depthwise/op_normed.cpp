@@ -62,7 +62,7 @@ class Call {
   Tensor new_moments(bool is_wanted) {
     const Ints sizes{is_wanted, 3, p.channels};
     const Tensor moments = input.allocate(sizes, dense_strides(sizes), DType::float64);
-    if (is_wanted) p.moments = static_cast<double*>(moments.data_ptr());
+    if (is_wanted) p.norms.moments = static_cast<double*>(moments.data_ptr());
     return moments;
   }
 
@@ -80,9 +80,10 @@ class Call {
            " and weight ", Listed{weight.sizes});
     }
     const Request request;
-    p.shifted_sums =
+    p.norms.partials =
         static_cast<ShiftedSums<double>*>(request.scratch(plan.workspace_bytes, {&input}));
-    p.workspace = p.shifted_sums + (p.moments ? int64_t(plan.partials) * p.channels : 0);
+    p.workspace = p.norms.partials + (p.norms.moments ? int64_t(plan.partials) * p.channels : 0);
+    last_kernel = plan.name();
     depthwise::run(p, plan, device);
   }
 
@@ -108,8 +109,8 @@ std::tuple<Tensor, Tensor> forward(Tensor input, Tensor weight, OptionalTensor b
                                    OptionalTensor norm_bias, int64_t activation,
                                    double negative_slope, bool measures) {
   Call call(input, weight, bias, window);
-  call.p.before = call.measured_norm(statistics, norm_weight, norm_bias);
-  call.p.input_activation = Activation::from_code(call.op, activation, negative_slope);
+  call.p.norms.before = call.measured_norm(statistics, norm_weight, norm_bias);
+  call.p.norms.input_activation = Activation::from_code(call.op, activation, negative_slope);
   const Tensor output = call.new_output(), moments = call.new_moments(measures);
   call.run();
   return {output, moments};
@@ -124,8 +125,8 @@ std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor> backward(
   Call call(input, weight, bias, window);
   Problem& p = call.p;
   p = read_backward({call.op, "grad_output", grad_output}, call.input, call.weight, window);
-  p.before = call.measured_norm(statistics, norm_weight, norm_bias);
-  p.input_activation = Activation::from_code(call.op, activation, negative_slope);
+  p.norms.before = call.measured_norm(statistics, norm_weight, norm_bias);
+  p.norms.input_activation = Activation::from_code(call.op, activation, negative_slope);
   const Gradients gradients(p, call.input, call.weight, call.bias, true, needs_weight, needs_bias);
   const Tensor moments = call.new_moments(true);
   call.run(grad_output);
@@ -140,13 +141,51 @@ Tensor infer(Tensor input, Tensor weight, OptionalTensor bias, Ints window, Opti
              double next_eps, int64_t next_activation, double next_slope) {
   Call call(input, weight, bias, window);
   Problem& p = call.p;
-  p.before = call.running_norm(mean, variance, norm_weight, norm_bias, eps);
-  p.after = call.running_norm(next_mean, next_variance, next_weight, next_bias, next_eps);
-  p.input_activation = Activation::from_code(call.op, activation, negative_slope);
+  p.norms.before = call.running_norm(mean, variance, norm_weight, norm_bias, eps);
+  p.norms.after = call.running_norm(next_mean, next_variance, next_weight, next_bias, next_eps);
+  p.norms.input_activation = Activation::from_code(call.op, activation, negative_slope);
   p.activation = Activation::from_code(call.op, next_activation, next_slope);
   const Tensor output = call.new_output();
   call.run();
   return output;
+}
+
+// Whether a GPU has fast kernels that apply and measure norms for a dense input of this shape, and
+// whether it has one that folds a norm. It takes numbers, so that a compiler can ask too.
+[[maybe_unused]] std::tuple<bool, bool> hosts(Ints sizes, bool channels_last, int64_t element_bytes,
+                                              Ints filter, Ints window) {
+  const auto is_sane = [](int64_t value) { return value >= 0 && value < kSizeLimit; };
+  if (sizes.size() != 4 || filter.size() != 2 || window.size() != 8) {
+    fail("depthwise_conv2d", "expected 4 sizes, 2 of the filter and a window of 8, got ",
+         Listed{sizes}, ", ", Listed{filter}, " and ", Listed{window});
+  }
+  for (const Ints& numbers : {sizes, filter, window}) {
+    if (!std::ranges::all_of(numbers, is_sane)) return {};
+  }
+  const auto axis = [&](int d) {
+    const int64_t spare = sizes[2 + d] + window[2 + 2 * d] + window[3 + 2 * d] - filter[d];
+    const int output = spare < 0 || window[d] == 0 ? 0 : spare / window[d] + 1;
+    return Axis{int(sizes[2 + d]), output, int(filter[d]), int(window[d]), int(window[2 + 2 * d]),
+                int(window[6 + d])};
+  };
+  Problem p{.dtype = element_bytes == 2   ? DType::float16
+                     : element_bytes == 4 ? DType::float32
+                                          : DType::float64,
+            .batch = int(sizes[0]),
+            .channels = int(sizes[1]),
+            .multiplier = 1,
+            .h = axis(0),
+            .w = axis(1)};
+  const double image = double(p.channels) * p.h.input * p.w.input;
+  if (image == 0 || image >= kSizeLimit || p.h.output <= 0 || p.w.output <= 0) return {};
+  p.input = planned_image(p.dtype, sizes, channels_last);
+  p.output = planned_image(p.dtype, {p.batch, p.channels, p.h.output, p.w.output}, channels_last);
+
+  constexpr DeviceLimits kSmallestGpu{1, 99 * 1024, 80};
+  const bool folds = plan_nhwc(p, kSmallestGpu, 0) || plan_nchw(p, kSmallestGpu, 0);
+  p.norms.before.mean = p.input;
+  const Plan plan = plan_nhwc(p, kSmallestGpu, 0);
+  return {plan && plan.hosts_norms_of(p), folds};
 }
 
 }  // namespace
@@ -168,6 +207,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       "int activation, float negative_slope, Tensor? next_mean, Tensor? next_variance, "
       "Tensor? next_weight, Tensor? next_bias, float next_eps, int next_activation, "
       "float next_slope) -> Tensor");
+  library.def(
+      "_depthwise_hosts(int[] sizes, bool channels_last, int element_bytes, int[] filter, "
+      "int[] window) -> (bool, bool)");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(torch_ext, CompositeExplicitAutograd, library) {
+  library.impl("_depthwise_hosts", TORCH_BOX(&hosts));
 }
 #endif
 

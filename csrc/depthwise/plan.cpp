@@ -33,10 +33,9 @@ Plan plan_gpu(const Problem& p, const DeviceLimits& limits, int64_t choice) {
 }  // namespace
 
 int64_t partial_bytes(const Problem& p) {
-  const int64_t shifted_sums = p.moments ? p.channels * sizeof(ShiftedSums<double>) : 0;
-  if (!p.needs_parameter_gradients()) return shifted_sums;
-  return shifted_sums +
-         int64_t(p.out_channels()) * (p.taps() + 1) * size_of(accumulator_of(p.dtype));
+  const int64_t moments = p.norms.moments ? p.channels * sizeof(ShiftedSums<double>) : 0;
+  if (!p.needs_parameter_gradients()) return moments;
+  return moments + int64_t(p.out_channels()) * (p.taps() + 1) * size_of(accumulator_of(p.dtype));
 }
 
 int64_t most_splits(int64_t bytes_per_split) {
@@ -66,7 +65,7 @@ Problem arranged(Problem p, Arrangement arrangement) {
 bool Plan::hosts_norms_of(const Problem& p) const {
   if (!p.is_normed() || kernel == Kernel::cpu) return true;
   return p.h.filter <= kWidestNormed &&
-         (kernel == Kernel::nhwc_fma || (kernel == Kernel::direct_square && !p.moments));
+         (kernel == Kernel::nhwc_fma || (kernel == Kernel::direct_square && !p.norms.moments));
 }
 
 const char* Plan::name() const {

@@ -4,7 +4,7 @@
 #include <compare>
 
 #include "common/activation_kind.h"
-#include "common/norm/shifted_sums.h"
+#include "common/norm/hosted.h"
 #include "common/view.h"
 
 namespace torch_ext::depthwise {
@@ -28,15 +28,6 @@ struct Slide {
         lead(backward ? axis.reach() - 1 - axis.pad : axis.pad) {}
 };
 
-// A batch norm beside the convolution. It is absent unless it has a mean.
-struct Norm {
-  View mean, spread, weight, bias;
-  double eps = 0;
-  bool spread_is_variance = false;  // and not the inverse standard deviation
-
-  HOST_DEVICE explicit operator bool() const { return bool(mean); }
-};
-
 struct Problem {
   bool backward = false;
   DType dtype{};
@@ -52,18 +43,9 @@ struct Problem {
   View grad_output, grad_input, grad_weight, grad_bias;
   void* workspace = nullptr;
 
-  // The filter sees input_activation(before(input)), and `grad_input` is then the gradient of
-  // before(input). In inference, `after` comes between the bias and the activation.
-  Norm before, after;
-  Activation input_activation;
+  HostedNorms norms;
 
-  // What a batch norm imports in place of its first pass: forward of the output, and backward of
-  // `grad_input`. It is added up from shifted_sums of [partial][channel]. Backward, those are plain
-  // sums of the gradient g of the norm's output and of g * (x - mean).
-  double* moments = nullptr;
-  ShiftedSums<double>* shifted_sums = nullptr;
-
-  HOST_DEVICE bool is_normed() const { return before || moments; }
+  HOST_DEVICE bool is_normed() const { return norms.has_parts(); }
   HOST_DEVICE int out_channels() const { return channels * multiplier; }
   HOST_DEVICE int taps() const { return h.filter * w.filter; }
   HOST_DEVICE bool needs_parameter_gradients() const { return grad_weight || grad_bias; }

@@ -2,6 +2,7 @@
 #include "common/cuda/ptx.cuh"
 #include "depthwise/definition.cuh"
 #include "depthwise/kernels.h"
+#include "depthwise/moments.h"
 
 namespace torch_ext::depthwise {
 namespace {
@@ -32,27 +33,6 @@ __global__ void finish_parameter_gradients(const __grid_constant__ Problem p, in
   store_parameter_gradient<T>(p, channel, tap, p.w.filter, sum);
 }
 
-constexpr int kMomentWarps = 4;
-
-// A warp adds up one channel's shifted_sums.
-__global__ void __launch_bounds__(kMomentWarps* kWarp, 1)
-    finish_moments(const __grid_constant__ Problem p, int partials) {
-  const int channel = blockIdx.x * kMomentWarps + threadIdx.x / kWarp;
-  await_previous_kernel();
-  admit_next_kernel();
-  if (channel >= p.channels) return;
-  ShiftedSums<double> total{};
-  in_batches<8>(
-      threadIdx.x % kWarp, partials, kWarp,
-      [&](int i) { return p.shifted_sums[int64_t(i) * p.channels + channel]; },
-      [&](const ShiftedSums<double>& one) { total += one; });
-  UNROLL for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    const auto far = [&](double value) { return __shfl_down_sync(kAllLanes, value, distance); };
-    total += {far(total.count), far(total.pivot), far(total.sum), far(total.sum_sq)};
-  }
-  if (threadIdx.x % kWarp == 0) write_moments(p, channel, total);
-}
-
 }  // namespace
 
 void run(const Problem& given, const Plan& plan, const Device& device) {
@@ -71,10 +51,7 @@ void run(const Problem& given, const Plan& plan, const Device& device) {
     case Kernel::direct_square: run_direct_square(p, plan, device); break;
     default: run_direct_generic(p, plan, device);
   }
-  if (p.moments) {
-    const Grid grid{ceil_div(p.channels, kMomentWarps), kMomentWarps * kWarp, 0, true};
-    launch<finish_moments>(device, grid, p, plan.partials);
-  }
+  if (p.norms.moments) finish_moments(moments_task(p, plan), device);
   if (!p.needs_parameter_gradients() || plan.is_clustered) return;
   dispatch_dtype(p.dtype, [&]<typename T>(T) {
     const int threads =

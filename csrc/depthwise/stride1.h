@@ -11,7 +11,7 @@ namespace torch_ext::depthwise {
 // These kernels fold no norm.
 inline bool suits_stride1(const Problem& p) {
   return p.h.stride == 1 && p.w.stride == 1 && p.multiplier == 1 && p.dtype != DType::float64 &&
-         p.batch > 0 && !p.after;
+         p.batch > 0 && !p.norms.after;
 }
 
 template <typename Test>

@@ -54,6 +54,7 @@ Tensor gated(Tensor input_tensor, Tensor weight_tensor, OptionalTensor bias_tens
   Tensor result =
       input.allocate(result_sizes, dense_strides(result_sizes, input.is_channels_last()), p.dtype);
   p.target = Argument(kOp, "result", result).view();
+  last_kernel = device.limits.is_gpu() ? "walk" : "cpu";
   if (p.batch > 0) run(p, device);
   return result;
 }

@@ -7,16 +7,21 @@ namespace {
 
 // For the library of the tensor's device.
 void set_switches(Tensor, int64_t bits) { switches = bits; }
+std::string take_last_kernel(Tensor) { return std::exchange(last_kernel, ""); }
 
 }  // namespace
 
 #ifndef USE_CUDA
 STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def("_set_switches(Tensor beside, int bits) -> ()");
+  library.def("_take_last_kernel(Tensor beside) -> str");
 }
 #endif
 
-TORCH_EXT_KERNELS(library) { library.impl("_set_switches", TORCH_BOX(&set_switches)); }
+TORCH_EXT_KERNELS(library) {
+  library.impl("_set_switches", TORCH_BOX(&set_switches));
+  library.impl("_take_last_kernel", TORCH_BOX(&take_last_kernel));
+}
 
 }  // namespace torch_ext
 

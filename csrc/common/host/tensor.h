@@ -12,6 +12,7 @@
 
 #include "common/device.h"
 #include "common/host/extents.h"
+#include "common/host/last_kernel.h"
 #include "common/view.h"
 
 // The CPU library, which is always loaded and loaded first, declares the schemas.

@@ -11,8 +11,9 @@
 #include "depthwise/cpu/tiling.h"
 
 #include "common/activation.h"
+#include "common/norm/cpu.h"
 #include "depthwise/cpu/nhwc.h"
-#include "depthwise/cpu/norms.h"
+#include "depthwise/moments.h"
 
 namespace torch_ext::depthwise {
 namespace {
@@ -42,7 +43,7 @@ class Worker {
       : p_(p),
         plan_(plan),
         entries_(p.taps() + 1),
-        norms_(p),
+        norms_(p.norms, p.channels),
         input_columns_(read_by(p.w, {0, p.w.output})),
         gradient_columns_(reading(p.w, {0, p.w.input}, {0, p.w.output})) {
     list_taps();
@@ -165,14 +166,15 @@ class Worker {
       for (int s = 0; s < p_.w.filter; ++s) append(p_.weight, r, s);
     }
     append(p_.bias, 0, 0);
-    if (p_.after) norms_.fold(filter.channel, std::span(&parameters_[filter.index], entries_));
+    if (p_.norms.after)
+      norms_.fold(filter.channel, std::span(&parameters_[filter.index], entries_));
   }
 
   void stage_inputs(const Filter& filter, int64_t image, Interval rows) {
     if (filter.copy > 0) return;
     inputs_.cover(filter.layers(), read_by(p_.h, rows), input_columns_);
     inputs_.read(input_slab(p_.input, filter, image));
-    if (!p_.before) return;
+    if (!p_.norms.before) return;
     const Interval inside = read_by(p_.h, rows).clipped(p_.h.input);
     const size_t width = input_columns_.clipped(p_.w.input).size();
     for (int layer = 0; layer < filter.layers() && width > 0; ++layer) {
@@ -201,7 +203,7 @@ class Worker {
              {results, outputs_.pitch(), 1}, rows.size(), p_.w.output);
       const std::span band(results, rows.size() * p_.w.output);
       activate<Acc<T>>(p_.activation, band);
-      if (p_.moments) norms_.add_outputs(filter.channel_of(layer), band);
+      if (p_.norms.moments) norms_.add_outputs(filter.channel_of(layer), band);
     }
     outputs_.write(output_slab(p_.output, filter, image));
   }
@@ -261,7 +263,7 @@ class Worker {
                        ceil_div(w.input - phase.column, w.stride));
       }
     }
-    if (p_.before) {
+    if (p_.norms.before) {
       raw_inputs_.cover(filter.layers(), rows, {0, w.input});
       raw_inputs_.read(input_slab(p_.input, filter, image));
       const size_t count = rows.size() * w.input;
@@ -316,7 +318,7 @@ void finish_parameter_gradients(const Problem& p, int partials) {
 
 }  // namespace
 
-void run(const Problem& p, const Plan& chosen, const Device&) {
+void run(const Problem& p, const Plan& chosen, const Device& device) {
   const auto& plan = chosen.as<CpuPlan>();
   const double work =
       double(p.batch) * p.out_channels() * p.h.output * p.w.output * (4 + p.taps() / 2);
@@ -327,7 +329,7 @@ void run(const Problem& p, const Plan& chosen, const Device&) {
     });
     if (p.needs_parameter_gradients()) finish_parameter_gradients<T>(p, plan.partials);
   });
-  if (p.moments) finish_moments(p, plan.partials);
+  if (p.norms.moments) finish_moments(moments_task(p, plan), device);
 }
 
 }  // namespace torch_ext::depthwise

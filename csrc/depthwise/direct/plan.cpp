@@ -104,7 +104,7 @@ Plan plan_small_problem(const Problem& p, const DeviceLimits& limits, int64_t) {
 
 // Wider filters at stride 1 have faster kernels, unless a norm must be folded.
 Plan plan_direct_square(const Problem& p, const DeviceLimits& limits, int64_t) {
-  if (p.h.filter != 3 && p.h.stride * p.w.stride == 1 && !p.after) return {};
+  if (p.h.filter != 3 && p.h.stride * p.w.stride == 1 && !p.norms.after) return {};
   const SquarePlan plan = tile_square(p, limits);
   return plan.stages > 0 ? Plan(plan) : Plan();
 }

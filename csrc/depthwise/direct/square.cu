@@ -134,17 +134,17 @@ __global__ void __launch_bounds__(most_point_threads(K))
 
   // The first window, the norms and the filters all make one trip to memory.
   Window<T, K, kBackward> window(p, source, first_point, channel);
-  const bool normalizes = !kBackward && K <= kWidestNormed && p.before;
+  const bool normalizes = !kBackward && K <= kWidestNormed && p.norms.before;
   RawNorm<T> raw_before, raw_after;
-  if (normalizes) raw_before.load(p.before, channel);
-  if (!kBackward && p.after) raw_after.load(p.after, channel);
+  if (normalizes) raw_before.load(p.norms.before, channel);
+  if (!kBackward && p.norms.after) raw_after.load(p.norms.after, channel);
   const float* const staged =
       copy_filters<T, K, K / 2>(p, first_channel, plan.channels, shared_memory());
   float filter[kTaps + 1], gradients[kTaps + 1] = {};
   UNROLL for (int i = 0; i <= kTaps; ++i) filter[i] = staged[lane * (kTaps + 1) + i];
   Affine<float> before{}, after{};
-  if (normalizes) before = raw_before.affine(p.before);
-  if (!kBackward && p.after) after = raw_after.affine(p.after);
+  if (normalizes) before = raw_before.affine(p.norms.before);
+  if (!kBackward && p.norms.after) after = raw_after.affine(p.norms.after);
 
 #pragma unroll 1
   for (int index = first; works && index < grid.count;) {
@@ -152,14 +152,14 @@ __global__ void __launch_bounds__(most_point_threads(K))
     UNROLL for (int tap = 0; tap < kTaps; ++tap) found[tap] = widen(window.sources[tap]);
     if (normalizes) {
       UNROLL for (float& value : found) value = before.normalize(value);
-      activate<float, kIsCoarse<T>>(p.input_activation, found);
+      activate<float, kIsCoarse<T>>(p.norms.input_activation, found);
     }
     UNROLL for (int tap = 0; tap < kTaps; ++tap) {
       const float value = window.has(tap) ? found[tap] : 0;
       sum[0] = fmaf(filter[tap], value, sum[0]);
       if (kBackward) gradients[tap] = fmaf(widen(window.input), value, gradients[tap]);
     }
-    if (!kBackward && p.after) sum[0] = after.normalize(sum[0]);
+    if (!kBackward && p.norms.after) sum[0] = after.normalize(sum[0]);
     if (!kBackward && p.activation) activate<float>(p.activation, sum);
     const Point at = window.at;
     if (target) *target.at<T>(at.image, channel, at.row, at.column) = narrow<T>(sum[0]);

@@ -9,9 +9,9 @@
 // strip in registers, where it also needs the activation's slope.
 #include "common/cuda/launch.cuh"
 #include "common/cuda/pipeline.cuh"
+#include "common/norm/epilogue.cuh"
 #include "depthwise/kernels.h"
 #include "depthwise/nhwc/mosaic.cuh"
-#include "depthwise/norm.cuh"
 #include "depthwise/walk/fma.cuh"
 
 namespace torch_ext::depthwise {
@@ -86,18 +86,19 @@ class RowLoader {
                              char* shared) const {
     const NormPrologue<T, 16 / sizeof(T)> norm(table + channel_ - block.first_channel,
                                                plan_.channels);
-    with_known_kind(p_.input_activation, [&]<Activation::Kind kKind>(const Activation& activation) {
+    with_known_kind(
+        p_.norms.input_activation, [&]<Activation::Kind kKind>(const Activation& activation) {
 #pragma unroll 1
-      for (int row = 0; row < kScale; ++row, shared += row_bytes_) {
-        const MosaicIndex index = row_of(plan_, plan_.source, block, kScale * step + row);
-        if (!index.is_inside(plan_.mosaic.down, plan_.source.height)) continue;
-        UNROLL for (int i = 0; i < kChunks; ++i) {
-          const int place = (threadIdx.x + i * blockDim.x) * 16;
-          if (i >= kWidth / kPixelsPerPass && place >= row_bytes_) break;
-          if (offsets_[i] >= 0) norm.template apply<kKind>(activation, shared + place);
-        }
-      }
-    });
+          for (int row = 0; row < kScale; ++row, shared += row_bytes_) {
+            const MosaicIndex index = row_of(plan_, plan_.source, block, kScale * step + row);
+            if (!index.is_inside(plan_.mosaic.down, plan_.source.height)) continue;
+            UNROLL for (int i = 0; i < kChunks; ++i) {
+              const int place = (threadIdx.x + i * blockDim.x) * 16;
+              if (i >= kWidth / kPixelsPerPass && place >= row_bytes_) break;
+              if (offsets_[i] >= 0) norm.template apply<kKind>(activation, shared + place);
+            }
+          }
+        });
   }
 
  private:
@@ -173,7 +174,9 @@ struct Shared {
   template <typename T>
   DEVICE const float* fill(const Problem& p, const NhwcPlan& plan, const MosaicBlock& block,
                            int channel) const {
-    if (kNormed) NormPrologue<T, 1>::stage(p, block.first_channel, plan.channels, norm);
+    if (kNormed)
+      NormPrologue<T, 1>::stage(p.norms.before, p.channels, block.first_channel, plan.channels,
+                                norm);
     return stage_filters<T, K, 4>(p, block.first_channel, plan.channels, shared_memory()) +
            channel * (K * K + 1);
   }
@@ -197,12 +200,12 @@ __global__ void __maxnreg__(NhwcFma(sizeof(T), K, S, false).registers)
   Strip<T, V, 1, kColumns> strip(p, p.output, plan, block);
   Walker walker;
   walker.load_filter(shared.template fill<T>(p, plan, block, strip.channel));
-  MomentsEpilogue<T, V> shifted_sums;
+  MomentsEpilogue<T, V> moments;
 
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     const char* stage = ring.next(load, [&](char* fresh) {
-      if (kNormed && p.before) input.normalize_step(block, step, shared.norm, fresh);
+      if (kNormed && p.norms.before) input.normalize_step(block, step, shared.norm, fresh);
     });
     UNROLL for (int j = 0; j < S; ++j) {
       float x[Walker::kSpan * V];
@@ -213,14 +216,15 @@ __global__ void __maxnreg__(NhwcFma(sizeof(T), K, S, false).registers)
     if (strip.row_is_inside()) {
       if (p.activation) activate<float, kIsCoarse<T>>(p.activation, walker.finished());
       strip.write(walker.finished());
-      if (kNormed && p.moments) shifted_sums.add_outputs(walker.finished(), strip.has_column());
+      if (kNormed && p.norms.moments) moments.add_outputs(walker.finished(), strip.has_column());
     }
     strip.next_row();
   }
 
-  if (!kNormed || !p.moments) return;
+  if (!kNormed || !p.norms.moments) return;
   admit_next_kernel();
-  shifted_sums.write(p, block.partial, block.first_channel, plan.channels, shared.ring);
+  moments.write(p.norms, p.channels, block.partial, block.first_channel, plan.channels,
+                shared.ring);
 }
 
 // All three gradients in one pass over the input, the output gradient and the input gradient.
@@ -250,7 +254,7 @@ __global__ void __maxnreg__(NhwcFma(sizeof(T), K, S, true).registers)
   Strip<T, V, S, Walker::kInputs> strip(p, p.grad_input, plan, block);
   Walker walker;
   walker.load_filter(shared.template fill<T>(p, plan, block, strip.channel));
-  MomentsEpilogue<T, V> shifted_sums;
+  MomentsEpilogue<T, V> moments;
 
   // A whole turn of the window needs no moves between registers, but with the norms it is too long.
 #pragma unroll(K == 3 && !kNormed ? Walker::kDepth : 1)
@@ -270,7 +274,7 @@ __global__ void __maxnreg__(NhwcFma(sizeof(T), K, S, true).registers)
         if constexpr (kNormed) {
           strip.template read<S * kColumns>(inputs, x);
           const NormPrologue<T, V> norm(shared.norm + strip.channel, plan.channels);
-          shifted_sums.add_gradients(p, norm, x, dx, strip.has_column());
+          moments.add_gradients(p.norms.input_activation, norm, x, dx, strip.has_column());
         }
         strip.write(dx);
       }
@@ -283,7 +287,8 @@ __global__ void __maxnreg__(NhwcFma(sizeof(T), K, S, true).registers)
 
   if (kNormed || p.needs_parameter_gradients()) admit_next_kernel();
   if constexpr (kNormed) {
-    shifted_sums.write(p, block.partial, block.first_channel, plan.channels, shared.ring);
+    moments.write(p.norms, p.channels, block.partial, block.first_channel, plan.channels,
+                  shared.ring);
   }
   if (!p.needs_parameter_gradients()) return;
   walker.write_partial(p, block.partial, block.first_channel, plan.channels, plan.mosaic.strips,

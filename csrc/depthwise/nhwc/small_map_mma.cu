@@ -131,7 +131,7 @@ class WarpFilter {
   // Pairs each tap with the next, and folds in the norm after the convolution if there is one.
   DEVICE void prepare(const Problem& p) {
     Affine<float> norm{0, 1, 0};
-    if (!kBackward && p.after) norm = read_norm<T>(p.after, channel_);
+    if (!kBackward && p.norms.after) norm = read_norm<T>(p.norms.after, channel_);
     UNROLL for (int i = 0; i < kHalves; ++i) {
       const float tap = rounded<T>(raw_taps_[i].value(p.weight)) * norm.scale;
       pairs_[i] = narrow_pair<T>(tap, __shfl_sync(kAllLanes, tap, threadIdx.x + 1, 8));

@@ -17,9 +17,6 @@ HOST_DEVICE constexpr int parked_pitch(int channels_per_thread, int filter) {
   return channels_per_thread * (filter * filter + 1) | 1;
 }
 
-// The table of the norm before the convolution, which follows them.
-HOST_DEVICE constexpr int norm_bytes(int channels) { return round_up(channels * 3 * 4, 128); }
-
 // A tensor-core warp walks 16 strips of 8 columns.
 constexpr int kMmaStrips = 16, kMmaColumns = 8;
 
