@@ -1,27 +1,25 @@
 """A graph's life: declared, validated, planned, built and executed."""
 
-import contextlib
 import dataclasses
 import enum
-import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from torch_ext import _library, dtypes
+from torch_ext import _library
 from torch_ext.dtypes import DataType, library_type
-from torch_ext.graph import _handle, _inference, _stored, _tensor, _tuning
+from torch_ext.graph import _handle, _inference, _stored, _tuning
+from torch_ext.graph._declaration import Declaration
 from torch_ext.graph._errors import GraphNotSupportedError, expected
 from torch_ext.graph._execution import Executable
 from torch_ext.graph._groups import live_nodes
 from torch_ext.graph._handle import Handle
 from torch_ext.graph._lowering import Lowering, Target
-from torch_ext.graph._nodes import Node, Nodes
+from torch_ext.graph._nodes import Node
 from torch_ext.graph._plan import Plan
 
-GraphTensor = _tensor.tensor
 Device = torch.device | str | None
 
 # Whether a candidate fuses nodes, and the rank of its kernels' tilings in their cost models.
@@ -49,7 +47,7 @@ class _NoSuchNodeError(GraphNotSupportedError, AttributeError):
     pass
 
 
-class pygraph(Nodes):
+class pygraph(Declaration):
     """Each stage of building runs those before it, if they have not run.
 
     Args:
@@ -69,84 +67,14 @@ class pygraph(Nodes):
         *,
         device: Device = None,
     ) -> None:
-        self._name = str(name)
-        self._defaults = _inference.Defaults(
-            *map(library_type, (io_data_type, intermediate_data_type))
-        )
-        self._compute = library_type(compute_data_type)
+        defaults = _inference.Defaults(*map(library_type, (io_data_type, intermediate_data_type)))
+        place = None if device is None else torch.device(device)
+        super().__init__(str(name), defaults, library_type(compute_data_type), place)
         self._handle = Handle() if handle is None else _handle.checked(handle)
-        self._device = None if device is None else torch.device(device)
-        self._tensors: dict[GraphTensor, None] = {}
-        self._nodes: list[Node] = []
-        self._steps_taken: dict[Node, float] = {}  # before the graph was serialized
         self._counters: dict[Node, Tensor] = {}
         self._plans: list[Plan] = []
         self._executables: list[Executable] = []
         self._chosen = 0
-
-    def tensor(
-        self,
-        dim: Iterable[int],
-        stride: Iterable[int] | None = None,
-        data_type: Any = DataType.NOT_SET,
-        is_virtual: bool = False,
-        is_pass_by_value: bool = False,
-        *,
-        name: str = "",
-        uid: int | None = None,
-    ) -> GraphTensor:
-        """An input. Without `stride`, it is row-major."""
-        if is_virtual:
-            raise ValueError(expected("only the results of nodes to be virtual", "an input"))
-        new = GraphTensor().set_name(name).set_dim(dim).set_data_type(data_type)
-        new.set_is_pass_by_value(is_pass_by_value)
-        if stride is not None:
-            new.set_stride(stride)
-        return self._adopt(new if uid is None else new.set_uid(uid))
-
-    def tensor_like(self, template: Any, name: str = "") -> GraphTensor:
-        """An input described from an array or another graph tensor, which is not kept."""
-        if isinstance(template, GraphTensor):
-            dim, stride = template.get_dim(), template.get_stride() or None
-            new = self.tensor(dim, stride, template.get_data_type(), name=name)
-            new._device = template._device
-            return new
-        found = dtypes.describe(template)
-        new = self.tensor(found.shape, found.strides, found.dtype, name=name)
-        new._device = found.device
-        return new
-
-    def find_tensor(self, name_or_uid: str | int) -> GraphTensor | None:
-        found = (one for one in self._tensors if name_or_uid in (one.get_name(), one.get_uid()))
-        return next(found, None)
-
-    def get_name(self) -> str:
-        return self._name
-
-    def get_io_data_type(self) -> DataType:
-        return self._defaults.io
-
-    def get_intermediate_data_type(self) -> DataType:
-        return self._defaults.intermediate
-
-    def get_compute_data_type(self) -> DataType:
-        return self._compute
-
-    def set_name(self, name: str) -> "pygraph":
-        self._name = str(name)
-        return self
-
-    def set_io_data_type(self, data_type: Any) -> "pygraph":
-        self._changing()._defaults = self._defaults._replace(io=library_type(data_type))
-        return self
-
-    def set_intermediate_data_type(self, data_type: Any) -> "pygraph":
-        self._changing()._defaults = self._defaults._replace(intermediate=library_type(data_type))
-        return self
-
-    def set_compute_data_type(self, data_type: Any) -> "pygraph":
-        self._changing()._compute = library_type(data_type)
-        return self
 
     def validate(self) -> None:
         """Checks the nodes, and infers the dims, strides, data types and uids not declared."""
@@ -190,6 +118,7 @@ class pygraph(Nodes):
         self._plans = [p for i, p in enumerate(plans) if all(p.steps != q.steps for q in plans[:i])]
         if self._counters and device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()  # the graph may run on any stream
+        self._is_frozen = True
         for one in self._tensors:
             one._is_frozen = True
 
@@ -298,7 +227,8 @@ class pygraph(Nodes):
     def serialize(self) -> str:
         """The graph, its chosen plan and its AdamW step counts, as versioned JSON."""
         self.validate()
-        return _stored.write(self)
+        choice = _stored.Choice(self.plan._fuses, self.plan._choice) if self._plans else None
+        return _stored.write(self, self._find_device(), self._counters, choice)
 
     def deserialize(self, *arguments: Any) -> None:
         """Takes `(data)` or `(handle, data)`. The graph is built if the serialized one was."""
@@ -308,7 +238,7 @@ class pygraph(Nodes):
             raise RuntimeError(expected("an empty graph to deserialize into", "one with tensors"))
         handle = arguments[0] if len(arguments) == 2 and arguments[0] else self._handle
         fresh = pygraph(handle=handle, device=self._device)
-        _stored.read(fresh, arguments[-1])
+        _stored.read(fresh, arguments[-1], fresh._restore_plan)
         vars(self).update(vars(fresh))
 
     def __repr__(self) -> str:
@@ -321,44 +251,6 @@ class pygraph(Nodes):
             if name.startswith("_"):
                 raise AttributeError(name)
             raise _NoSuchNodeError(expected("a node or a method that torch_ext has", repr(name)))
-
-    def _changing(self) -> "pygraph":
-        if self._plans:
-            raise RuntimeError(expected("changes before the graph is built", "one after"))
-        return self
-
-    def _adopt(self, one: GraphTensor) -> GraphTensor:
-        if one not in self._changing()._tensors:
-            self._tensors[one] = None
-            if one.get_uid() is None:
-                one._inferred.uid = len(self._tensors)
-        return one
-
-    def _name_for(self, kind: str) -> str:
-        return f"{kind}_{len(self._nodes)}"
-
-    def _append(self, node: Node) -> None:
-        for operand in node.operands():
-            if operand._is_result and operand not in self._tensors:
-                raise ValueError(expected("tensors of this graph", f"{operand} of another", node))
-        for one in (*node.operands(), *node.outputs):
-            self._adopt(one)
-        self._nodes.append(node)
-        # Results can be asked for their dims at once, unless something is still to be declared.
-        with contextlib.suppress(ValueError, TypeError, LookupError, GraphNotSupportedError):
-            _inference.infer(node, self._defaults)
-
-    def _assign_uids(self) -> None:
-        taken: dict[int | None, GraphTensor] = {}
-        used = {one.get_uid() for one in self._tensors}
-        unused = (uid for uid in itertools.count(1) if uid not in used)
-        for one in sorted(self._tensors, key=lambda one: one._declared.uid is None):
-            if one.get_uid() in taken:
-                if one._declared.uid is not None or one._is_frozen:
-                    got = f"{one.get_uid()}, as {taken[one.get_uid()]} has"
-                    raise ValueError(expected("a uid of its own", got, one))
-                one._inferred.uid = next(unused)
-            taken[one.get_uid()] = one
 
     def _find_device(self) -> torch.device:
         if self._plans:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch_ext import dtypes
-from torch_ext._ops import avg_pool_geometry as pool_geometry
+from torch_ext._ops import avg_pool_geometry
 from torch_ext._ops.arguments import integers
 from torch_ext.dtypes import DataType, Layout
 from torch_ext.graph._errors import GraphNotSupportedError, expected
@@ -75,13 +75,15 @@ def window_of(node: Node) -> Dim:
     return (*stride, *pads, *dilation)
 
 
-def pooling_of(node: Node) -> pool_geometry.Geometry:
+def pooling_of(node: Node) -> avg_pool_geometry.Geometry:
     dim = node.inputs["input"].get_dim()
     if len(dim) not in (3, 4):
         raise GraphNotSupportedError(expected("input of 3 or 4 dimensions", dim, node))
     keys = "kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override"
     try:
-        return pool_geometry.geometry(f"avg_pool{len(dim) - 2}d", dim, *map(node.options.get, keys))
+        return avg_pool_geometry.geometry(
+            f"avg_pool{len(dim) - 2}d", dim, *map(node.options.get, keys)
+        )
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"torch_ext.graph: {node}: {str(error).partition(': ')[2]}") from None
 

@@ -1,34 +1,43 @@
 """A graph as JSON. Its nodes are stored as the calls that made them, and read by making those."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
 from torch_ext.dtypes import DataType
+from torch_ext.graph._declaration import Declaration
 from torch_ext.graph._errors import expected
-from torch_ext.graph._nodes import Nodes
+from torch_ext.graph._nodes import Node, Nodes
 from torch_ext.graph._tensor import tensor
-
-if TYPE_CHECKING:
-    from torch_ext.graph._graph import pygraph
 
 _FORMAT, _VERSION = "torch_ext.graph", 1
 
 
-def write(graph: "pygraph") -> str:
+class Choice(NamedTuple):
+    """Which plan was chosen."""
+
+    fuses: bool
+    choice: int
+
+
+def write(
+    graph: Declaration,
+    device: torch.device,
+    counters: Mapping[Node, torch.Tensor],
+    plan: Choice | None,
+) -> str:
     def uids(value: Any) -> Any:
         return [*map(uids, value)] if isinstance(value, list) else value.get_uid()
 
-    plan = graph._plans[graph._chosen] if graph._plans else None
-    counters = graph._counters
     return json.dumps(
         {
             "format": _FORMAT,
             "version": _VERSION,
             "name": graph.get_name(),
             "data_types": [one.name for one in (*graph._defaults, graph._compute)],
-            "device": graph._find_device().type,
+            "device": device.type,
             "tensors": [_record_of(one) for one in graph._tensors],
             "nodes": [
                 {
@@ -42,12 +51,12 @@ def write(graph: "pygraph") -> str:
                 }
                 for node in graph._nodes
             ],
-            "plan": plan and {"fuses": plan._fuses, "choice": plan._choice},
+            "plan": plan and plan._asdict(),
         }
     )
 
 
-def read(graph: "pygraph", data: Any) -> None:
+def read(graph: Declaration, data: Any, restore_plan: Callable[[bool, int], None]) -> None:
     """Fills an empty graph, which is of no use if this raises."""
     try:
         stored = json.loads(bytes(data) if isinstance(data, (list, memoryview)) else data)
@@ -59,6 +68,8 @@ def read(graph: "pygraph", data: Any) -> None:
         raise ValueError(expected(f"format {_FORMAT!r} version {_VERSION}", got))
     try:
         _replay(graph, stored)
+        if (plan := stored["plan"]) is not None:
+            restore_plan(bool(plan["fuses"]), min(max(int(plan["choice"]), 0), 63))
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
         raise ValueError(expected("a sound serialized graph", repr(error))) from None
 
@@ -85,7 +96,7 @@ def _declare(one: tensor, record: dict[str, Any]) -> tensor:
     return one
 
 
-def _replay(graph: "pygraph", stored: dict[str, Any]) -> None:
+def _replay(graph: Declaration, stored: dict[str, Any]) -> None:
     io, intermediate, compute = (DataType[name] for name in stored["data_types"])
     graph.set_io_data_type(io).set_intermediate_data_type(intermediate)
     graph.set_compute_data_type(compute).set_name(stored["name"])
@@ -114,5 +125,3 @@ def _replay(graph: "pygraph", stored: dict[str, Any]) -> None:
         for uid, output in zip(record["outputs"], node.outputs, strict=True):
             tensors[uid] = _declare(output, records[uid])
         graph._steps_taken[node] = max(float(record.get("steps_taken", 0)), 0)
-    if (plan := stored["plan"]) is not None:
-        graph._restore_plan(bool(plan["fuses"]), min(max(int(plan["choice"]), 0), 63))
