@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from benchmarks import report, turns
-from torch_ext._bench import CONTENDERS, Step, Workload, measure, timing_on
+from torch_ext._bench import CONTENDERS, Step, measure, timing_on
+from torch_ext._workload import Workload
 
 MODELS = {"mobilenetv2_100": 256, "efficientnet_b0": 256, "resnet50": 256, "convnext_tiny": 128}
 Case = tuple[Workload, Sequence[str]]  # with its contenders

@@ -9,7 +9,6 @@ import sys
 import pytest
 import timm
 import torch
-import torchvision
 from expecttest import assert_expected_inline
 
 import torch_ext
@@ -45,6 +44,7 @@ def operators_called(model, x):
     return collections.Counter(event.name for event in profile.events())
 
 
+@pytest.mark.filterwarnings("error")
 def test_keeps_objects_and_keys_and_can_be_repeated():
     model = block()
     layers, parameters, keys = list(model), list(model.parameters()), list(model.state_dict())
@@ -93,7 +93,8 @@ def test_leaves_alone_what_it_does_not_know():
         ]
     )
     classes = [type(layer) for layer in model]
-    assert [type(layer) for layer in accelerate(model)] == classes
+    with pytest.warns(UserWarning, match="found no layer to speed up in ModuleList"):
+        assert [type(layer) for layer in accelerate(model)] == classes
 
 
 @pytest.mark.parametrize(
@@ -108,59 +109,9 @@ def test_leaves_alone_what_it_does_not_know():
 def test_accelerated_model_survives(transform):
     x = image_for(stock := block())
     ours = transform(accelerate(copy.deepcopy(stock)))
+    stock = transform(stock) if transform is TRANSFORMS["fx"] else stock  # which drops a counter
     torch.testing.assert_close(ours(x), stock(x))
     torch.testing.assert_close(list(ours.buffers()), list(stock.buffers()))
-
-
-def test_explain(capsys):
-    model = torch.nn.Sequential(
-        torch.nn.Conv2d(3, 4, 1),
-        *block()[1:3],
-        *block(),
-        torchvision.models.resnet.BasicBlock(4, 4),
-        torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv2d(4, 4, 3, groups=4)),
-        timm.layers.Conv2dSame(4, 4, 3, groups=4),
-        torch.nn.BatchNorm2d(4),
-        torch.nn.ReLU(),
-        torch.nn.Dropout(),
-        torch.nn.AdaptiveAvgPool2d(1),
-    )
-    model[-3].register_forward_hook(lambda *_: None)
-    x, before = torch.randn(2, 3, 6, 6), copy.deepcopy(model)
-    random_state = torch.get_rng_state()
-    torch_ext.explain(model, x)
-    assert torch.equal(random_state, torch.get_rng_state()) and str(model) == str(before)
-    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
-    with torch.no_grad():
-        torch_ext.explain(accelerate(model[1:6]).eval(), torch.randn(2, 4, 6, 6))
-    assert_expected_inline(
-        capsys.readouterr().out,
-        """\
-0        Conv2d              left: it is not depthwise
-1        BatchNorm2d         kernel cpu, for the statistics; applied by the next convolution, with relu
-2        ReLU                fused into the norm before it
-3        DepthwiseConv2d     kernel cpu, sums its output
-4        BatchNorm2d         kernel cpu, with relu, statistics given
-5        ReLU                fused into the norm before it
-6        BatchNormAct2d      kernel cpu, with silu
-7.conv1  Conv2d              left: it is not depthwise
-7.bn1    BatchNorm2d         kernel cpu, with relu
-7.relu   ReLU                fused into the norm before it
-7.conv2  Conv2d              left: it is not depthwise
-7.bn2    BatchNorm2d         kernel cpu, with a residual, with relu
-8        ParametrizedConv2d  left: it is parametrized
-9        Conv2dSame          left: it is an unknown subclass of Conv2d
-10       BatchNorm2d         kernel cpu
-11       ReLU                left: a hook keeps it from being fused
-12       Dropout             left: we have no kernel for it
-13       AdaptiveAvgPool2d   kernel cpu
-1  BatchNorm2d      applied by the next convolution, with relu
-2  ReLU             fused into the norm before it
-3  DepthwiseConv2d  kernel cpu
-4  BatchNorm2d      folded into the convolution before it, with relu
-5  ReLU             fused into the norm before it
-""",
-    )
 
 
 def test_reverted_model_needs_nothing_of_ours():

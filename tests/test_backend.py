@@ -12,8 +12,10 @@ from torch.utils.checkpoint import checkpoint
 import torch_ext
 from tests.checks import kernel_ops, noise
 from tests.layouts import DENSE, channels_last
-from torch_ext.fusion import _rewrite as rewrite
-from torch_ext.fusion import backend
+from tests.runs import calls_in
+from tests.test_patterns import Gated
+from torch_ext._ops import batch_norm
+from torch_ext.fusion import _dynamo, backend
 
 
 def network():
@@ -36,16 +38,15 @@ class Checkpointed(torch.nn.Sequential):
 
 @pytest.fixture(autouse=True)
 def every_norm_is_large(monkeypatch):
-    monkeypatch.setattr(rewrite, "_SMALLEST_NORM", 0)
+    monkeypatch.setattr(batch_norm, "_SMALLEST_COMPILED", 0)
 
 
 def rewritten(model, x):
     lines = []
 
     def record(module, inputs):
-        lines.append(str(rewrite.rewrite(module, backend.example_of)))
-        calls = (node.target for node in module.graph.nodes if node.op.startswith("call"))
-        lines.append(" ".join(getattr(target, "__name__", target) for target in calls))
+        lines.append(str(_dynamo.rewrite(module, backend.example_of)))
+        lines.append(calls_in(module.graph, lambda source: source[0]))
         return module
 
     with torch.no_grad():
@@ -70,16 +71,16 @@ def test_rewritten_graphs():
         "\n\n".join(texts),
         """\
 {}
-conv2d _chain mean conv2d relu conv2d sigmoid mul conv2d _batch_norm_layer conv2d _batch_norm_layer conv2d conv2d _batch_norm_layer _batch_norm_layer _convolve avg_pool2d adaptive_avg_pool2d
+conv2d [Norm+relu > Depthwise > Norm+relu] mean conv2d relu conv2d sigmoid mul conv2d [Norm+residual] conv2d [Norm+relu] conv2d conv2d [Norm] [Norm+residual+relu] [Depthwise] [Pool] adaptive_avg_pool2d
 
 {}
-conv2d _chain mean conv2d relu conv2d sigmoid mul conv2d _batch_norm_layer conv2d _batch_norm_layer conv2d conv2d _batch_norm_layer _batch_norm_layer depthwise_conv2d avg_pool2d adaptive_avg_pool2d
+conv2d [Norm+relu > Depthwise > Norm+relu] mean conv2d relu conv2d sigmoid mul conv2d [Norm+residual] conv2d [Norm+relu] conv2d conv2d [Norm] [Norm+residual+relu] [Depthwise] avg_pool2d stock[Pool]
 
 {}
-conv2d _chain mean conv2d relu conv2d sigmoid mul conv2d batch_norm add conv2d batch_norm relu conv2d batch_norm conv2d batch_norm iadd relu _convolve avg_pool2d adaptive_avg_pool2d
+conv2d [Norm+relu > Depthwise > Norm+relu] mean conv2d relu conv2d sigmoid mul conv2d batch_norm add conv2d batch_norm relu conv2d batch_norm conv2d batch_norm iadd relu [Depthwise] [Pool] adaptive_avg_pool2d
 
 {'layout_optimization': False}
-conv2d _chain mean conv2d relu conv2d sigmoid mul conv2d _batch_norm_layer conv2d _batch_norm_layer conv2d conv2d _batch_norm_layer _batch_norm_layer _convolve avg_pool2d adaptive_avg_pool2d
+conv2d [Norm+relu > Depthwise > Norm+relu] mean conv2d relu conv2d sigmoid mul conv2d [Norm+residual] conv2d [Norm+relu] conv2d conv2d [Norm] [Norm+residual+relu] [Depthwise] [Pool] adaptive_avg_pool2d
 
 {}
 conv2d add_ batch_norm relu conv2d add_ batch_norm iadd relu""",
@@ -163,8 +164,25 @@ def test_a_slice_between_a_norm_and_its_sum():
         found,
         """\
 {}
-conv2d getitem _batch_norm_layer""",
+conv2d getitem [Norm+residual+relu]""",
     )
+
+
+@pytest.mark.parametrize("accelerates", [False, True])
+def test_the_gated_convolution_is_found(accelerates, device):
+    stock, x = Gated().to(device), channels_last(torch.randn(2, 4, 6, 6, device=device))
+    model = torch_ext.accelerate(copy.deepcopy(stock)) if accelerates else copy.deepcopy(stock)
+    assert_expected_inline(
+        rewritten(model, x),
+        """\
+{}
+conv2d [Glu+silu+silu]""",
+    )
+    step(compiled := torch.compile(model, backend="torch_ext", fullgraph=True), x)
+    with kernel_ops() as called:
+        found = step(compiled, x)
+    torch.testing.assert_close(found, step(stock, x), rtol=1e-4, atol=1e-4)
+    assert called["_glu"] == 2
 
 
 def test_fakes_of_tensors_own_class_are_rewritten():
@@ -174,7 +192,7 @@ def test_fakes_of_tensors_own_class_are_rewritten():
                 node.meta["example_value"] = torch.empty_strided(
                     fake.shape, fake.stride(), dtype=fake.dtype, device="meta"
                 )
-        rewrite.rewrite(module, backend.example_of)
+        _dynamo.rewrite(module, backend.example_of)
         return module
 
     with kernel_ops() as called:

@@ -10,7 +10,9 @@ from tests.cases.activation import ACTIVATIONS, activate
 from tests.checks import DTYPES, KINKS, Case, assert_close, check, copies, kernel_ops, noise, short
 from tests.layouts import DENSE, LAYOUTS, channels_last
 from tests.recording import Calls
-from torch_ext._ops.chain import Norm, normed_depthwise
+from torch_ext._ops.batch_norm import Norm
+from torch_ext._ops.depthwise import Depthwise
+from torch_ext._ops.run import run
 
 pytestmark = pytest.mark.usefixtures("no_small_kernels")
 
@@ -57,11 +59,10 @@ class Chain(Case):
     def ours(input, weight, k, stride, pad, first, second, bias=None, **vectors):
         def norm(which, settings):
             own = (vectors[f"{which}_{name}"] for name in VECTORS)
-            return Norm(*own, settings[0], 0.1, 1e-5, settings[1], 0.01, None, None, None)
+            return [Norm(*own, settings[0], activation=settings[1])] if settings else []
 
-        window = (stride, stride), (pad, pad), (1, 1)
-        norms = first and norm("first", first), second and norm("second", second)
-        return normed_depthwise(input, norms[0], weight, bias, *window, norms[1])
+        convolution = Depthwise(2, weight, bias, stride, pad)
+        return run(input, [*norm("first", first), convolution, *norm("second", second)])
 
     @staticmethod
     def stock(input, weight, k, stride, pad, first, second, bias=None, **vectors):

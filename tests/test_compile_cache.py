@@ -20,9 +20,8 @@ for name, accelerates in [("inductor", True), (backend, False)]:
 """
 
 NEW_BACKWARD = """
-from torch_ext._ops import avg_pool as pool
-_backward = pool._Pool.backward
-pool._Pool.backward = staticmethod(lambda ctx, gradient: _backward(ctx, gradient.new_zeros(gradient.shape)))
+from torch_ext._ops.avg_pool import Pool
+Pool.backward = lambda self, flow, *_: setattr(flow, "tensor", flow.tensor.new_zeros(self.input_shape)) or ()
 """
 
 

@@ -25,7 +25,7 @@ from tests.checks import (
     upstream_gradient,
 )
 from tests.layouts import DENSE, LAYOUTS, channels_last
-from torch_ext._ops import depthwise, depthwise_autograd
+from torch_ext._ops import depthwise, depthwise_kernels
 from torch_ext.functional import depthwise_conv2d
 from torch_ext.nn import DepthwiseConv2d
 
@@ -191,9 +191,9 @@ def test_backward_into_the_callers_memory(device):
     size = depthwise.plan(x, weight, padding=1, backward=True)["workspace_bytes"]
     workspace = torch.full((size,), 255, dtype=torch.uint8, device=device)
     with pytest.raises(RuntimeError, match=f"expected workspace to be {size} or more"):
-        depthwise_autograd.backward_out(gradient, x, weight, [1] * 8, *outs, workspace[:-1])
+        depthwise_kernels.backward_out(gradient, x, weight, [1] * 8, *outs, workspace[:-1])
     assert all(out.isnan().all() for out in outs)
-    depthwise_autograd.backward_out(gradient, x, weight, [1] * 8, *outs, workspace)
+    depthwise_kernels.backward_out(gradient, x, weight, [1] * 8, *outs, workspace)
     torch.testing.assert_close(outs, [expected[f"grad_{n}"] for n in arguments], rtol=0, atol=0)
 
 

@@ -1,11 +1,14 @@
 """Every operator under autograd, autocast, the compiler, export and CUDA graphs."""
 
+import functools
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.cases import TINY, TYPICAL
-from tests.checks import assert_close, check, copies, results, short, upstream_gradient
+from tests.checks import assert_close, check, copies, noise, results, short, upstream_gradient
 from tests.layouts import DENSE, channels_last
 
 pytestmark = pytest.mark.usefixtures("no_small_kernels")
@@ -74,14 +77,61 @@ def test_export(case, device):
 @tiny
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_func_transforms(case, device):
+    case = (
+        type(case)(case.shape, case.options | {"tracks": False})
+        if case.options.get("training")
+        else case
+    )
     found = []
     for function in (case.ours, case.stock):
-        call, (input, *others) = as_function_of_leaves(case, case.arguments(device), function)
-        gradient = torch.func.grad(lambda x, f=call, rest=others: f(x, *rest).square().sum())
-        found.append([gradient(input)])
-        if not case.options.get("training"):
-            found[-1].append(torch.func.vmap(gradient)(torch.stack([input, input + 1])))
+        call, leaves = as_function_of_leaves(case, case.arguments(device), function)
+        gradient = torch.func.grad(
+            lambda *given, f=call: f(*given).sin().sum(), (*range(len(leaves)),)
+        )
+        stacked = [torch.stack([leaf, leaf + 1]) for leaf in leaves]
+        tangents = tuple(map(torch.ones_like, leaves))
+        found.append(
+            [
+                gradient(*leaves),
+                torch.func.vmap(gradient)(*stacked),
+                torch.func.jvp(call, leaves, tangents),
+            ]
+        )
     torch.testing.assert_close(*found)
+
+
+@tiny
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_batched_gradients(case, device):
+    found = []
+    for function in (case.ours, case.stock):
+        call, leaves = as_function_of_leaves(case, case.arguments(device), function)
+        output = call(*leaves)
+        gradients = noise(3, *output.shape, seed=3).to(device)
+        backward = functools.partial(torch.autograd.grad, output, leaves, retain_graph=True)
+        jacobian = torch.autograd.functional.jacobian(call, leaves, vectorize=True)
+        found.append(
+            [
+                backward(gradients, is_grads_batched=True),
+                torch.func.vmap(backward)(gradients),
+                jacobian,
+            ]
+        )
+    torch.testing.assert_close(*found)
+
+
+@tiny
+def test_flops_are_stocks(case, device):
+    counts = []
+    for function in (case.ours, case.stock):
+        with FlopCounterMode(display=False) as counter:
+            output = function(**case.arguments(device), **case.keywords())
+            forward = counter.get_total_flops()
+            output.sum().backward()
+        counts.append((forward, counter.get_total_flops()))
+    assert counts[0][0] == counts[1][0]
+    # Stock's count of a backward takes in any padding that it has had to add apart.
+    assert counts[0] == counts[1] or isinstance(case.options["padding"], str)
 
 
 @tiny

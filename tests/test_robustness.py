@@ -27,7 +27,7 @@ OPS = sorted(
     name.removeprefix("torch_ext::")
     for name in torch._C._dispatch_get_all_op_names()
     # The collectives need a process group, any switches are sound, and the driver takes nothing.
-    if name.startswith("torch_ext::") and not re.search("::_all_|switches|driver", name)
+    if name.startswith("torch_ext::") and not re.search("::_all_|switches|driver|last_kernel", name)
 )
 INTEGERS = [-(2**63), -(2**31), -1, 0, 1, 2, 3, 7, 64, 2**30, 2**31 - 1, 2**32 + 1, 2**63 - 1]
 NUMBERS = [-1.0, 0.0, 1.0, 1e300, float("inf"), float("nan")]
@@ -91,6 +91,13 @@ def guessed_call(op, device):
         arguments["result"] = torch.rand(2, 2, 1, 1, device=device)
     if "1d" in op.name():
         arguments = tree_map_only(torch.Tensor, lambda t: t[..., 0], arguments)
+    if "hosts" in op.name():
+        arguments |= {
+            "sizes": [2, 4, 9, 9],
+            "element_bytes": 2,
+            "filter": [3, 3],
+            "window": [1] * 8,
+        }
     if "batch_norm" in op.name():
         arguments |= {"training": True, "momentum": 0.1}
     if "adamw" in op.name():

@@ -1,4 +1,4 @@
-"""The command line: `python -m torch_ext info` and `python -m torch_ext bench MODEL`."""
+"""The command line: `python -m torch_ext` with `info`, `explain MODEL` or `bench MODEL`."""
 
 import argparse
 import platform
@@ -7,7 +7,7 @@ import sys
 import torch
 
 import torch_ext
-from torch_ext import _bench, _library
+from torch_ext import _bench, _library, _workload
 
 
 def _info(_: argparse.Namespace) -> int:
@@ -32,11 +32,24 @@ def _info(_: argparse.Namespace) -> int:
     return int(any(problems))
 
 
+def _explain(arguments: argparse.Namespace) -> int:
+    workload = _workload.Workload.of(arguments, default_batch=2)
+    with _workload.failing_politely(workload), torch.set_grad_enabled(not workload.infers):
+        model, input = workload.create()
+        with workload.autocast():
+            torch_ext.explain(model, input)
+    return 0
+
+
 def _main() -> int:
     parser = argparse.ArgumentParser(prog="python -m torch_ext")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     summary = "show what is built and loaded; exit with 1 if a GPU is not covered"
     commands.add_parser("info", help=summary).set_defaults(run=_info)
+    summary = "say what accelerate makes of a model's layers"
+    explain = commands.add_parser("explain", help=summary, description=summary)
+    _workload.add_arguments(explain)
+    explain.set_defaults(run=_explain)
     summary = "time a timm or torchvision model: stock, compiled and ours"
     bench = commands.add_parser("bench", help=summary, description=summary)
     _bench.add_arguments(bench)

@@ -3,12 +3,10 @@
 import argparse
 import contextlib
 import gc
-import importlib
 import statistics
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,20 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_ext
+from torch_ext import _workload
+from torch_ext._workload import Workload
 
 CONTENDERS = "eager", "accelerate", "compile", "backend"
 _TITLES = "stock eager", "accelerate", "torch.compile", 'backend="torch_ext"'
-
-
-@dataclass(frozen=True)
-class Workload:
-    model: str
-    batch: int
-    device: str
-    infers: bool = False
-    size: int = 224
-    channels_last: bool = True
-    options: dict[str, Any] = field(default_factory=dict)  # for the model's constructor
 
 
 class Step:
@@ -38,12 +27,8 @@ class Step:
     def __init__(self, workload: Workload, contender: str) -> None:
         torch.manual_seed(0)
         self._is_cuda, self._infers = workload.device == "cuda", workload.infers
-        layout = torch.channels_last if workload.channels_last else torch.contiguous_format
-        model = _create(workload).to(workload.device, memory_format=layout).train(not self._infers)
-        images = torch.randn(
-            workload.batch, 3, workload.size, workload.size, device=workload.device
-        )
-        self._images = images.to(memory_format=layout)
+        model, self._images = workload.create()
+        self._autocast = workload.autocast
         self._labels = torch.randint(2, (workload.batch,)).to(workload.device)
         kind = (
             torch_ext.optim.AdamW if contender in ("accelerate", "backend") else torch.optim.AdamW
@@ -71,7 +56,7 @@ class Step:
         return logits.detach()
 
     def logits(self, autocasts: bool = True) -> Tensor:
-        with torch.autocast("cuda", torch.bfloat16, enabled=self._is_cuda and autocasts):
+        with self._autocast() if autocasts else contextlib.nullcontext():
             logits: Tensor = self._model(self._images)
         return logits
 
@@ -130,35 +115,21 @@ def measure(step: Step, device: str) -> dict[str, float]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a name that timm or torchvision knows")
-    parser.add_argument("--batch", type=_positive, help="default: 128 on a GPU, 8 on a CPU")
-    parser.add_argument("--size", type=_positive, default=224, help="of the images")
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if any")
-    parser.add_argument("--inference", action="store_true", help="in place of training")
-    parser.add_argument("--channels-first", action="store_true")
+    _workload.add_arguments(parser)
     parser.add_argument("--no-compile", action="store_true", help="compiling can take minutes")
 
 
 def main(arguments: argparse.Namespace) -> int:
-    device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if device == "cuda" and not torch.cuda.is_available():
-        raise SystemExit("torch_ext bench: expected a GPU for --device cuda, got none")
-    batch = arguments.batch or (128 if device == "cuda" else 8)
-    settings = arguments.inference, arguments.size, not arguments.channels_first
-    workload = Workload(arguments.model, batch, device, *settings)
+    workload = Workload.of(arguments)
+    device, batch = workload.device, workload.batch
     contenders = CONTENDERS[:2] if arguments.no_compile else CONTENDERS
     rows: dict[str, dict[str, float]] = {}
     for number, (contender, title) in enumerate(zip(contenders, _TITLES, strict=False), 1):
         doing = "compiling and timing" if number > 2 else "timing"
         print(f"[{number}/{len(contenders)}] {doing} {title}", file=sys.stderr, flush=True)
         gc.collect()
-        try:
-            with timing_on(device):
-                rows[title] = measure(Step(workload, contender), device)
-        except torch.OutOfMemoryError:
-            raise SystemExit(
-                f"torch_ext bench: out of memory at --batch {batch}; lower it"
-            ) from None
+        with _workload.failing_politely(workload), timing_on(device):
+            rows[title] = measure(Step(workload, contender), device)
 
     hardware = (
         torch.cuda.get_device_name()
@@ -173,25 +144,3 @@ def main(arguments: argparse.Namespace) -> int:
         cells = "".join(f"{value:11.2f}" for value in figures.values())
         print(f"{title:<20}{cells}{stock['wall ms'] / figures['wall ms']:10.2f}x")
     return 0
-
-
-def _positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected 1 or more, got {text}")
-    return int(text)
-
-
-def _create(workload: Workload) -> Any:
-    with contextlib.suppress(ImportError):
-        if (timm := importlib.import_module("timm")).is_model(workload.model):
-            return timm.create_model(workload.model, **workload.options)
-    with contextlib.suppress(ImportError):
-        if (
-            workload.model
-            in (models := importlib.import_module("torchvision.models")).list_models()
-        ):
-            return models.get_model(workload.model, **workload.options)
-    raise SystemExit(
-        "torch_ext bench: expected a model of timm or torchvision, with that package installed, "
-        f"got {workload.model!r}"
-    )

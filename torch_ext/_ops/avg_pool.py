@@ -1,25 +1,21 @@
 """Average pooling, with fixed and with adaptive windows."""
 
+import dataclasses
 import functools
 import json
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_ext._library import covers
 from torch_ext._ops import dispatch
 from torch_ext._ops.arguments import Size, integers
-from torch_ext._ops.avg_pool_geometry import (
-    Geometry,
-    Window,
-    geometry,
-    read_window,
-    stock_arguments,
-)
+from torch_ext._ops.avg_pool_geometry import Window, geometry, read_window, stock_arguments
 from torch_ext._ops.layout import empty_in_format, is_channels_last
+from torch_ext._ops.op import Flow, Kept, Step, Tensors
+from torch_ext._ops.run import call, run
 
 
 def avg_pool1d(
@@ -37,8 +33,8 @@ def avg_pool1d(
     A `stride` of None or 0 is the kernel size. `out` receives the result, whatever its strides;
     such a call is not differentiable.
     """
-    window = read_window("avg_pool1d", 1, kernel_size, stride, padding)
-    return _call("avg_pool1d", out, input, *window, ceil_mode, count_include_pad)
+    window = kernel_size, stride, padding
+    return call(input, Pool("avg_pool1d", (*window, ceil_mode, count_include_pad)), out)
 
 
 def avg_pool2d(
@@ -53,28 +49,21 @@ def avg_pool2d(
     out: Tensor | None = None,
 ) -> Tensor:
     """`F.avg_pool2d` of (N, C, H, W) or (C, H, W); `stride` and `out` as for `avg_pool1d`."""
-    window = read_window("avg_pool2d", 2, kernel_size, stride, padding)
-    if divisor_override is not None:
-        (divisor_override,) = integers("avg_pool2d", "divisor_override", divisor_override, 1)
-    return _call("avg_pool2d", out, input, *window, ceil_mode, count_include_pad, divisor_override)
+    window = kernel_size, stride, padding
+    options = ceil_mode, count_include_pad, divisor_override
+    return call(input, Pool("avg_pool2d", (*window, *options)), out)
 
 
 def adaptive_avg_pool1d(input: Tensor, output_size: Size, *, out: Tensor | None = None) -> Tensor:
     """`F.adaptive_avg_pool1d`; `out` as for `avg_pool1d`."""
-    op = "adaptive_avg_pool1d"
-    return _call(op, out, input, integers(op, "output_size", output_size, 1))
+    return call(input, Pool("adaptive_avg_pool1d", (output_size,)), out)
 
 
 def adaptive_avg_pool2d(
     input: Tensor, output_size: int | Sequence[int | None], *, out: Tensor | None = None
 ) -> Tensor:
     """`F.adaptive_avg_pool2d`, where a size of None is the input's; `out` as for `avg_pool1d`."""
-    op = "adaptive_avg_pool2d"
-    if isinstance(output_size, (tuple, list)) and len(output_size) == 2:
-        output_size = [
-            input.size(d - 2) if size is None else size for d, size in enumerate(output_size)
-        ]
-    return _call(op, out, input, integers(op, "output_size", output_size, 2))
+    return call(input, Pool("adaptive_avg_pool2d", (output_size,)), out)
 
 
 def plan(
@@ -86,112 +75,134 @@ def plan(
     )
 
 
-def _call(op: str, out: Tensor | None, input: Tensor, *arguments: Any) -> Tensor:
-    if not dispatch.is_traced(input):
-        if type(input) is Tensor:
-            return _pool(op, _remembered_geometry, out, input, *arguments)
-        return _pool(op, geometry, out, input, *arguments)  # its sizes may be symbolic
-    if out is not None:
-        getattr(torch.ops.torch_ext, f"_{op}_into")(out, input, *arguments)
-        return out
-    result: Tensor = getattr(torch.ops.torch_ext, op)(input, *arguments)
-    return result
+def _declare(op: str, arguments: str) -> object:
+    def pool(input: Tensor, *arguments: object) -> Tensor:
+        return run(input, (Pool(op, arguments),))
+
+    def pool_into(out: Tensor, input: Tensor, *arguments: object) -> None:
+        run(input, (Pool(op, arguments),), out)
+
+    dispatch.define_composite_op(
+        f"_{op}_into(Tensor(a!) result, Tensor input, {arguments}) -> ()", pool_into
+    )
+    return dispatch.define_composite_op(f"{op}(Tensor input, {arguments}) -> Tensor", pool)
 
 
-def _pool(
-    op: str, work_out: Callable[..., Geometry], out: Tensor | None, input: Tensor, *arguments: Any
-) -> Tensor:
-    if type(input) is not Tensor:
-        dispatch.expect_tensors(op, input=input)
-    shape, window, is_batched = work_out(op, input.shape, *arguments)
-    if not covers(input):
-        stock: Tensor = getattr(F, op)(input, *stock_arguments(window, shape, arguments))
-        return stock if out is None else dispatch.copy_to_out(op, stock, out)
-    if out is not None:
-        dispatch.expect_tensors(op, out=out)
-        dispatch.expect_no_gradient_with_out(op, input, out)
-        dispatch.expect_out(op, out, shape, input)
-        _kernel(input, out, window, False)
-        torch.autograd.graph.increment_version(out)
-        return out
-    channels_last = is_batched and is_channels_last(input)
-    arguments = input, shape, channels_last, window, False
-    if dispatch.in_func_transform():
-        return _TransformablePool.apply(*arguments)  # type: ignore[no-any-return]
-    return _apply(*arguments) if dispatch.needs_gradient(input) else _run(*arguments)
+_WINDOW = "int[{0}] kernel_size, int[{0}] stride=[], int[{0}] padding=0"
+_OPTIONS = "bool ceil_mode=False, bool count_include_pad=True"
+_declare("avg_pool1d", f"{_WINDOW.format(1)}, {_OPTIONS}")
+_declare("avg_pool2d", f"{_WINDOW.format(2)}, {_OPTIONS}, int? divisor_override=None")
+_DEFAULTS = {
+    "kernel_size": None,
+    "stride": None,
+    "padding": 0,
+    "ceil_mode": False,
+    "count_include_pad": True,
+}
 
 
-def _run(
-    source: Tensor, shape: Sequence[int], channels_last: bool, window: Window, backward: bool
-) -> Tensor:
-    target = empty_in_format(source, shape, channels_last)
-    _kernel(source, target, window, backward)
-    return target
+@dataclasses.dataclass(eq=False)
+class Pool(Step):
+    """Pooling is linear, so it keeps no tensor."""
 
+    name: str
+    arguments: Sequence[Any]  # the function's, after its input
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    source, _, channels_last, window, backward = inputs
-    ctx.reverse = source.shape, channels_last, window, not backward
+    layers = (
+        torch.nn.AvgPool1d,
+        torch.nn.AvgPool2d,
+        torch.nn.AdaptiveAvgPool1d,
+        torch.nn.AdaptiveAvgPool2d,
+    )
+    functions: ClassVar = {
+        F.avg_pool1d: _DEFAULTS,
+        F.avg_pool2d: _DEFAULTS | {"divisor_override": None},
+        _declare("adaptive_avg_pool1d", "int[1] output_size"): {"output_size": None},
+        _declare("adaptive_avg_pool2d", "SymInt[2] output_size"): {"output_size": None},
+    }
 
+    def _parsed(self, input: Tensor) -> tuple[Any, ...]:
+        op, axes = self.name, 1 if self.name.endswith("1d") else 2
+        if op.startswith("adaptive"):
+            (sizes,) = self.arguments
+            if axes == 2 and isinstance(sizes, (tuple, list)) and len(sizes) == 2:
+                sizes = [input.size(d - 2) if one is None else one for d, one in enumerate(sizes)]
+            return (integers(op, "output_size", sizes, axes),)
+        flags, divisor = self.arguments[3:5], self.arguments[5:]
+        if divisor and divisor[0] is not None:
+            divisor = integers(op, "divisor_override", divisor[0], 1)
+        return *read_window(op, axes, *self.arguments[:3]), *flags, *divisor
 
-class _Pool(torch.autograd.Function):
-    """Pooling is linear: each direction is the other's derivative, and neither saves a tensor."""
+    def as_op(self, input: Tensor, out: Tensor | None = None) -> Tensor:
+        return dispatch.call_op(self.name, out, input, *self._parsed(input))
 
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        output = _run(*inputs)
-        _save(ctx, inputs, output)
+    def check(self, input: Tensor) -> Tensor:
+        self.arguments = self._parsed(input)
+        work_out = (
+            _remembered_geometry if type(input) is Tensor else geometry
+        )  # sizes may be symbolic
+        self.geometry = work_out(self.name, input.shape, *self.arguments)
+        self.input_shape = input.shape
+        self.channels_last = self.geometry.is_batched and is_channels_last(input)
+        return input
+
+    def takes(self, input: Tensor) -> bool:
+        return input.is_floating_point() or not self.is_stand_in  # stock pools integers too
+
+    def reference(self, input: Tensor) -> Tensor:
+        shape, window, _ = self.geometry
+        # Stock's channels-last backward on CUDA is wrong with padding.
+        input = input.contiguous() if input.is_cuda and input.requires_grad else input
+        output: Tensor = getattr(F, self.name)(
+            input, *stock_arguments(window, shape, self.arguments)
+        )
         return output
 
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> Any:
-        apply: Any = _apply if torch.is_grad_enabled() else _run
-        apply = _TransformablePool.apply if dispatch.in_func_transform() else apply
-        return apply(*grad_outputs, *ctx.reverse), None, None, None, None
+    def forward(self, flow: Flow, following: Step | None) -> Kept:
+        flow.tensor = self._pool(flow.tensor, self.geometry.shape, False)
+        return ()
+
+    def forward_into(self, input: Tensor, out: Tensor) -> None:
+        dispatch.expect_out(self.name, out, self.geometry.shape, input)
+        _kernel(input, out, self.geometry.window, False)
+
+    def backward(self, flow: Flow, kept: Kept, needs: Sequence[bool], before: Kept) -> Tensors:
+        flow.tensor = self._pool(flow.tensor, self.input_shape, True)
+        return ()
+
+    def _pool(self, source: Tensor, shape: Sequence[int], backward: bool) -> Tensor:
+        target = empty_in_format(source, shape, self.channels_last)
+        _kernel(source, target, self.geometry.window, backward)
+        return target
+
+    def restore(self, kept: Kept, gradient: Tensor) -> Kept:
+        return (dispatch.zeros_for(gradient, self.input_shape),)
+
+    @classmethod
+    def from_layer(cls, layer: Any) -> "Pool":
+        if isinstance(layer, torch.nn.AdaptiveAvgPool2d):
+            return cls("adaptive_avg_pool2d", (layer.output_size,))
+        if isinstance(layer, torch.nn.AdaptiveAvgPool1d):
+            return cls("adaptive_avg_pool1d", (layer.output_size,))
+        window = (
+            layer.kernel_size,
+            layer.stride,
+            layer.padding,
+            layer.ceil_mode,
+            layer.count_include_pad,
+        )
+        if isinstance(layer, torch.nn.AvgPool1d):
+            return cls("avg_pool1d", window)
+        return cls("avg_pool2d", (*window, layer.divisor_override))
+
+    @classmethod
+    def from_call(cls, function: str, arguments: Mapping[str, Any]) -> Step:
+        return cls(function, tuple(arguments.values()))
+
+    def is_left_to_compiler(self, input: Tensor) -> bool:
+        """A global one, which Inductor fuses with its neighbours."""
+        return self.name.startswith("adaptive") and self._parsed(input) in [((1,),), ((1, 1),)]
 
 
-class _TransformablePool(_Pool):
-    """The form that torch.func needs. It is not the only one because it is slower to apply."""
-
-    setup_context = staticmethod(_save)
-
-    @staticmethod
-    def forward(*inputs: Any) -> Any:
-        return _run(*inputs)
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, *inputs: Any) -> Any:
-        source, shape, *others = inputs
-        joined = source.movedim(in_dims[0], 0).flatten(0, 1)
-        result = _TransformablePool.apply(joined, (joined.size(0), *shape[1:]), *others)
-        return result.unflatten(0, (info.batch_size, shape[0])), 0
-
-
-_apply = dispatch.direct_apply(_Pool)
 _kernel = dispatch.kernel_op("avg_pool", "_pool", lambda *_: None)
 _remembered_geometry = functools.lru_cache(maxsize=1024)(geometry)
-
-
-def _define(op: str, arguments: str) -> None:
-    call = functools.partial(_pool, op, geometry)
-
-    def into(*arguments: Any) -> None:
-        call(*arguments)
-
-    dispatch.define_composite_op(
-        f"{op}(Tensor input, {arguments}) -> Tensor", functools.partial(call, None)
-    )
-    dispatch.define_composite_op(
-        f"_{op}_into(Tensor(a!) result, Tensor input, {arguments}) -> ()", into
-    )
-
-
-def _define_ops() -> None:
-    for axes, size, more in ((1, "int[1]", ""), (2, "SymInt[2]", ", int? divisor_override=None")):
-        window = f"int[{axes}] kernel_size, int[{axes}] stride=[], int[{axes}] padding=0"
-        options = f"bool ceil_mode=False, bool count_include_pad=True{more}"
-        _define(f"avg_pool{axes}d", f"{window}, {options}")
-        _define(f"adaptive_avg_pool{axes}d", f"{size} output_size")
-
-
-_define_ops()

@@ -18,7 +18,9 @@ class Geometry(NamedTuple):
     is_batched: bool
 
 
-def read_window(op: str, axes: int, kernel: Any, stride: Any, padding: Any) -> tuple[Window, ...]:
+def read_window(
+    op: str, axes: int, kernel: Size, stride: Size | None = None, padding: Size = 0
+) -> tuple[Window, ...]:
     kernel = integers(op, "kernel_size", kernel, axes)
     is_missing = stride is None or (isinstance(stride, (tuple, list)) and not stride)
     stride = kernel if is_missing else integers(op, "stride", stride, axes)

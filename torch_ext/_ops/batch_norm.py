@@ -1,24 +1,35 @@
 """Batch normalisation, fused with a residual and an activation."""
 
-import functools
+import dataclasses
 import json
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Module
 
-from torch_ext._library import covers
+from torch_ext._ops import batch_norm_kernels as kernels
 from torch_ext._ops import collectives, dispatch
 from torch_ext._ops.activation import PIECEWISE_LINEAR, activation_code, stock_activation
-from torch_ext._ops.layout import empty_in_format_of, is_channels_last
+from torch_ext._ops.batch_norm_kernels import BIAS, INPUT, MOMENTS, RESIDUAL, WEIGHT
+from torch_ext._ops.op import Fact, Flow, Kept, Part, Step, Tensors
+from torch_ext._ops.run import call, run
 
 _OP = "batch_norm"
+_BUFFERS = {"running_mean", "running_var", "num_batches_tracked"}
+# Norms that go on to call their children `drop` and `act`.
+_WITH_CHILDREN = (
+    "timm.layers.norm_act.BatchNormAct2d",
+    "timm.layers.norm_act.SyncBatchNormAct",
+    "torch_ext.fusion.layers.SyncNormAct",
+)
+_ACTIVATED: frozenset[Part] = frozenset({"pending"})
+_BARE: frozenset[Part] = _ACTIVATED | {"residual", "activation"}
 
-# The bits of the backward op's `needs`.
-_INPUT, _RESIDUAL, _WEIGHT, _BIAS, _MOMENTS = 1, 2, 4, 8, 16
+# Below this many elements, Inductor's own kernels for a training norm are as fast on a GPU.
+_SMALLEST_COMPILED = 1 << 20
 
 
 def batch_norm(
@@ -48,20 +59,8 @@ def batch_norm(
         negative_slope: for "leaky_relu".
         residual: of the input's shape and dtype, added before the activation.
     """
-    arguments = input, running_mean, running_var, weight, bias, training, momentum, eps
-    call = torch.ops.torch_ext.batch_norm if dispatch.is_traced(input, weight) else normalize_now
-    result: Tensor = call(
-        *arguments, activation=activation, negative_slope=negative_slope, residual=residual
-    )
-    return result
-
-
-def layer_batch_norm(input: Tensor, *arguments: Any) -> Tensor:
-    """Takes the arguments of `normalize_now`. Those that only the layers use are `momentum=None`, a
-    batch counter and the name of a process group."""
-    call = torch.ops.torch_ext._batch_norm_layer if dispatch.is_traced(input) else normalize_now
-    result: Tensor = call(input, *arguments)
-    return result
+    stock = running_mean, running_var, weight, bias, training, momentum, eps
+    return call(input, Norm(*stock, activation, negative_slope, residual))
 
 
 def plan(
@@ -71,296 +70,303 @@ def plan(
     return dict(json.loads(torch.ops.torch_ext._batch_norm_plan(input, residual, backward, limits)))
 
 
-class _Options(NamedTuple):
-    training: bool
-    momentum: float | None
-    eps: float
-    activation: int
-    negative_slope: float
-    group: str | None
-    wants_mask: bool
-    moments: Tensor | None  # of the input, where the convolution before has measured them
+def _declare(schema: str) -> object:
+    def normalize(input: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+        return run(input, (Norm(*arguments, **keywords),))
+
+    return dispatch.define_composite_op(schema, normalize)
 
 
-def normalize_now(
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float | None = 0.1,
-    eps: float = 1e-5,
-    activation: str | None = None,
-    negative_slope: float = 0.01,
-    residual: Tensor | None = None,
-    num_batches_tracked: Tensor | None = None,
-    group: str | None = None,
-    moments: Tensor | None = None,
-) -> Tensor:
-    if type(input) is not Tensor:
-        dispatch.expect_tensors(_OP, input=input)
-    code = activation_code(_OP, activation)
-    if eps < 0 or (training and eps == 0):
-        raise ValueError(f"torch_ext.{_OP}: expected a positive eps, got {eps}")
-    if (running_mean is None) != (running_var is None):
-        got = "only the variance" if running_mean is None else "only the mean"
-        raise ValueError(
-            f"torch_ext.{_OP}: expected both running_mean and running_var or neither, got {got}"
-        )
-    if momentum is None and num_batches_tracked is None:
-        raise TypeError(f"torch_ext.{_OP}: expected momentum to be a number, got None")
-    dimensions, elements = input.dim(), input.numel()
-    if dimensions == 1 and elements == 0:  # which stock lets through
-        return input.clone()
-    if training and group is None and dimensions > 1 and elements == input.shape[1] > 0:
-        raise ValueError(
-            f"torch_ext.{_OP}: Expected more than 1 value per channel when training, "
-            f"got input size {input.shape}"
-        )
-    if residual is not None and residual.dtype != input.dtype and dispatch.autocast_dtype(input):
-        promoted = torch.promote_types(input.dtype, residual.dtype)  # as `+` would
-        input, residual = input.to(promoted), residual.to(promoted)
-
-    differentiates = dispatch.needs_gradient(input, residual, weight, bias)
-    wants_mask = differentiates and residual is not None and code in PIECEWISE_LINEAR
-    options = _Options(training, momentum, eps, code, negative_slope, group, wants_mask, moments)
-    buffers = running_mean, running_var, num_batches_tracked
-    arguments = input, residual, weight, bias, *buffers, options
-    if not covers(input):
-        return _stock(*arguments)
-    transforms = dispatch.in_func_transform()
-    if differentiates and not transforms:
-        return _apply(*arguments)
-    results: tuple[Tensor, ...] = (_TransformableBatchNorm.apply if transforms else _forward)(
-        *arguments
-    )
-    return results[0]
-
-
-def _stock(
-    input: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    counter: Tensor | None,
-    options: _Options,
-) -> Tensor:
-    if options.group is not None:
-        raise RuntimeError(
-            f"torch_ext.{_OP}: expected a device that our kernels cover for a synchronised norm, "
-            f"got {input.device}"
-        )
-    momentum = options.momentum
-    if momentum is None:
-        momentum = 0.0 if counter is None else 1 / (int(counter) + 1)
-    parameters = running_mean, running_var, weight, bias
-    output = F.batch_norm(input, *parameters, options.training, momentum, options.eps)
-    if options.training and counter is not None:
-        counter.add_(1)
-    output = output if residual is None else output + residual
-    return stock_activation(output, options.activation, options.negative_slope)
-
-
-def _forward(
-    input: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    counter: Tensor | None,
-    options: _Options,
-) -> Any:
-    """Returns the output, the statistics (mean and inverse deviation) and the mask."""
-    training, momentum, eps, code, slope, group, wants_mask, moments = options
-    tensors = input, residual, weight, bias, running_mean, running_var
-    if not training:
-        return _infer(*tensors, eps, code, slope, wants_mask)
-    if group is not None:
-        moments = collectives.all_gather(_moments(input), group)
-    settings = momentum is None, momentum or 0.0, eps, code, slope, wants_mask
-    results = _train(*tensors, counter, moments, *settings)
-    updated = [t for t in (running_mean, running_var, counter) if t is not None]
-    torch.autograd.graph.increment_version(updated)
-    return results
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], results: tuple[Any, ...]) -> None:
-    input, residual, weight, bias = inputs[:4]
-    ctx.options = options = inputs[-1]
-    statistics, mask = results[1], results[2] if options.wants_mask else None
-    kept_residual = residual if options.activation and mask is None else None
-    ctx.save_for_backward(input, kept_residual, weight, bias, statistics, mask)
-
-
-class _BatchNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        results = _forward(*inputs)
-        _save(ctx, inputs, results)
-        return results[0]
-
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> Any:
-        gradient, saved, options = grad_outputs[0], ctx.saved_tensors, ctx.options
-        needs_input, needs_residual, needs_weight, needs_bias = ctx.needs_input_grad[:4]
-        if torch.is_grad_enabled():
-            return (*_differentiable_backward(ctx, gradient, saved), None, None, None, None)
-
-        # With no activation, the residual's gradient is the incoming one.
-        passes_through = needs_residual and not options.activation
-        images = _INPUT * needs_input + _RESIDUAL * (needs_residual and not passes_through)
-        parameters = _WEIGHT * needs_weight + _BIAS * needs_bias
-        settings = options.training, options.activation, options.negative_slope
-        needs = parameters + (images if options.group is None else _MOMENTS)
-        grad_input, grad_residual, grad_weight, grad_bias, local = _backward(
-            gradient, *saved, None, *settings, needs
-        )
-        if options.group is not None:
-            total = collectives.all_sum(local, options.group)
-            if images:
-                grad_input, grad_residual = _backward(gradient, *saved, total, *settings, images)[
-                    :2
-                ]
-        grad_residual = gradient if passes_through else grad_residual
-        return grad_input, grad_residual, grad_weight, grad_bias, None, None, None, None
-
-
-def finish_backward(
-    gradient: Tensor,
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    statistics: Tensor,
-    moments: Tensor,
-    training: bool,
-    *needed: bool,
-) -> tuple[Tensor | None, ...]:
-    """The second pass alone: the gradients of the input, the weight and the bias, if `needed`."""
-    needs = _INPUT * needed[0] + _WEIGHT * needed[1] + _BIAS * needed[2]
-    found = _backward(
-        gradient, input, None, weight, bias, statistics, None, moments, training, 0, 0.0, needs
-    )
-    return found[0], found[2], found[3]
-
-
-class _TransformableBatchNorm(_BatchNorm):
-    """The form that torch.func needs. It is not the only one because it is slower to apply."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(*inputs: Any) -> Any:
-        return _forward(*inputs)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.mark_non_differentiable(*output[1:])
-        _save(ctx, inputs, output)
-
-
-def _differentiable_backward(ctx: Any, gradient: Tensor, saved: Any) -> tuple[Tensor | None, ...]:
-    """The backward formula in stock operators, for higher derivatives."""
-    input, residual, weight, bias, statistics, mask = saved
-    options, needed = ctx.options, ctx.needs_input_grad[:4]
-    if options.group is not None:
-        raise RuntimeError(
-            f"torch_ext.{_OP}: expected a first derivative of a synchronised norm, got create_graph"
-        )
-    shape = [-1] + [1] * (input.dim() - 2)
-    axes = [0, *range(2, input.dim())]
-    x, gradient = input.to(statistics.dtype), gradient.to(statistics.dtype)
-    mean, invstd = statistics.view(2, *shape)
-    if options.training:
-        variance, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
-        invstd = (variance + options.eps).rsqrt()
-    normalized = (x - mean) * invstd
-    scale = 1 if weight is None else weight.view(shape)
-
-    if mask is not None:
-        settings = False, options.activation, options.negative_slope, _RESIDUAL
-        with torch.no_grad():
-            slopes = _backward(torch.ones_like(input), *saved, None, *settings)[1]
-        gradient = gradient * slopes
-    elif options.activation:
-        z = normalized * scale + (0 if bias is None else bias.view(shape))
-        z = z if residual is None else z + residual
-        activate = functools.partial(
-            stock_activation, code=options.activation, negative_slope=options.negative_slope
-        )
-        (gradient,) = torch.func.vjp(activate, z)[1](gradient)
-
-    products, direct = gradient * normalized, gradient
-    if options.training:
-        direct = gradient - gradient.mean(axes, True) - normalized * products.mean(axes, True)
-    found = direct * invstd * scale, gradient, products.sum(axes), gradient.sum(axes)
-    return tuple(value if need else None for value, need in zip(found, needed, strict=True))
-
-
-def _mask_bytes(input: Tensor) -> int:
-    """The rule of Problem::mask_bytes in csrc/batch_norm/problem.h."""
-    batch, channels, plane = input.size(0), input.size(1), math.prod(input.shape[2:])
-    if is_channels_last(input) or plane <= 1:
-        return batch * plane * ((channels + 7) // 8) + 4
-    return batch * channels * (plane // 8 + 2) + 4
-
-
-def _fake_statistics(input: Tensor, *_: Any) -> Tensor:
-    torch._check(
-        input.dim() > 1,
-        lambda: f"torch_ext.{_OP}: expected input of shape [N, C, ...], got {list(input.shape)}",
-    )
-    return input.new_empty(
-        (2, input.size(1)), dtype=torch.promote_types(input.dtype, torch.float32)
-    )
-
-
-def _fake_forward(input: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
-    statistics, wants_mask = _fake_statistics(input), others[-1]
-    return (
-        empty_in_format_of(input, input.shape),
-        statistics,
-        input.new_empty(_mask_bytes(input) if wants_mask else 0, dtype=torch.uint8),
-    )
-
-
-def fake_moments(input: Tensor, sets: int = 1) -> Tensor:
-    return input.new_empty((sets, 3, input.size(1)), dtype=torch.float64)
-
-
-def _fake_backward(
-    grad_output: Tensor, input: Tensor, residual: Any, weight: Tensor, bias: Tensor, *others: Any
-) -> tuple[Tensor | None, ...]:
-    needs = others[-1]
-    return (
-        empty_in_format_of(input, input.shape) if needs & _INPUT else None,
-        empty_in_format_of(input, input.shape) if needs & _RESIDUAL else None,
-        weight.new_empty(weight.shape) if needs & _WEIGHT else None,
-        bias.new_empty(bias.shape) if needs & _BIAS else None,
-        fake_moments(input) if needs & _MOMENTS else None,
-    )
-
-
-_apply = dispatch.direct_apply(_BatchNorm)
-_train = dispatch.kernel_op(_OP, "_batch_norm_train", _fake_forward)
-_infer = dispatch.kernel_op(_OP, "_batch_norm_infer", _fake_forward)
-measure = dispatch.kernel_op(_OP, "_batch_norm_measure", _fake_statistics)
-_moments = dispatch.kernel_op(_OP, "_batch_norm_moments", fake_moments)
-_backward = dispatch.kernel_op(_OP, "_batch_norm_backward", _fake_backward)
-
-dispatch.define_composite_op(
+_PUBLIC = _declare(
     f"{_OP}(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, "
     "Tensor? bias=None, bool training=False, float momentum=0.1, float eps=1e-05, *, "
-    "str? activation=None, float negative_slope=0.01, Tensor? residual=None) -> Tensor",
-    normalize_now,
+    "str? activation=None, float negative_slope=0.01, Tensor? residual=None) -> Tensor"
 )
-dispatch.define_composite_op(
+_OF_LAYERS = _declare(
     "_batch_norm_layer(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
     "Tensor? weight, Tensor? bias, bool training, float? momentum, float eps, str? activation, "
-    "float negative_slope, Tensor? residual, Tensor(c!)? num_batches_tracked, "
-    "str? group) -> Tensor",
-    normalize_now,
+    "float negative_slope, Tensor? residual, Tensor(c!)? num_batches_tracked, str? group) -> Tensor"
 )
+_STOCK_DEFAULTS = dict.fromkeys(("running_mean", "running_var", "weight", "bias")) | {
+    "training": False,
+    "momentum": 0.1,
+    "eps": 1e-5,
+}
+_DEFAULTS = _STOCK_DEFAULTS | {"activation": None, "negative_slope": 0.01, "residual": None}
+
+
+@dataclasses.dataclass(eq=False)
+class Norm(Step):
+    """Only layers use `momentum=None`, the counter and the name of a process group."""
+
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    training: bool = False
+    momentum: float | None = 0.1
+    eps: float = 1e-5
+    activation: str | None = None
+    negative_slope: float = 0.01
+    residual: Tensor | None = None
+    num_batches_tracked: Tensor | None = None
+    group: str | None = None
+    check_rank: Callable[[Tensor], None] | None = None  # a layer's
+
+    name = _OP
+    differentiable = "residual", "weight", "bias"
+    layers = (
+        torch.nn.BatchNorm1d,
+        torch.nn.BatchNorm2d,
+        torch.nn.BatchNorm3d,
+        torch.nn.SyncBatchNorm,
+    )
+    functions: ClassVar = {
+        F.batch_norm: _STOCK_DEFAULTS,
+        _PUBLIC: _DEFAULTS,
+        _OF_LAYERS: _DEFAULTS | {"num_batches_tracked": None, "group": None},
+    }
+
+    is_pending = False  # the next step applies it
+    is_folded = False  # into the weights of the step before
+    was_measured = False  # by the step before
+    statistics: Tensor | None = dataclasses.field(default=None, init=False)  # while it is pending
+
+    def as_op(self, input: Tensor, out: Tensor | None = None) -> Tensor:
+        stock = self.running_mean, self.running_var, self.weight, self.bias, self.training
+        if self.check_rank is None:
+            fused = {"activation": self.activation, "negative_slope": self.negative_slope}
+            return dispatch.call_op(
+                _OP, None, input, *stock, self.momentum, self.eps, **fused, residual=self.residual
+            )
+        if isinstance(input, Tensor):
+            self.check_rank(input)
+        others = (
+            self.activation,
+            self.negative_slope,
+            self.residual,
+            self.num_batches_tracked,
+            self.group,
+        )
+        return dispatch.call_op(
+            "_batch_norm_layer", None, input, *stock, self.momentum, self.eps, *others
+        )
+
+    def check(self, input: Tensor) -> Tensor:
+        if self.check_rank is not None:
+            self.check_rank(input)
+            self.check_rank = None  # which would keep the layer alive
+        self.code = activation_code(_OP, self.activation)
+        if self.eps < 0 or (self.training and self.eps == 0):
+            raise ValueError(f"torch_ext.{_OP}: expected a positive eps, got {self.eps}")
+        if (self.running_mean is None) != (self.running_var is None):
+            got = "only the variance" if self.running_mean is None else "only the mean"
+            raise ValueError(
+                f"torch_ext.{_OP}: expected both running_mean and running_var or neither, got {got}"
+            )
+        if self.momentum is None and self.num_batches_tracked is None:
+            raise TypeError(f"torch_ext.{_OP}: expected momentum to be a number, got None")
+        return input
+
+    def takes(self, input: Tensor) -> bool:
+        return input.dim() != 1 or input.numel() > 0  # stock lets an empty vector through
+
+    def reference(self, input: Tensor) -> Tensor:
+        counter, momentum = self.num_batches_tracked, self.momentum
+        if momentum is None:
+            momentum = 0.0 if counter is None else 1 / (int(counter) + 1)
+        vectors = self.running_mean, self.running_var, self.weight, self.bias
+        if self.group is None:
+            output = F.batch_norm(input, *vectors, self.training, momentum, self.eps)
+        else:
+            output = collectives.stock_norm(input, *vectors, momentum, self.eps, self.group)
+        if self.training and counter is not None:
+            with torch._C._DisableFuncTorch():  # a transform may not change what it was not given
+                counter.add_(1)
+        output = output if self.residual is None else output + self.residual
+        return stock_activation(output, self.code, self.negative_slope)
+
+    def cast(self, input: Tensor) -> Tensor:
+        residual = self.residual
+        if residual is None or residual.dtype == input.dtype or not dispatch.autocast_dtype(input):
+            return input
+        promoted = torch.promote_types(input.dtype, residual.dtype)  # as `+` would
+        self.residual = residual.to(promoted)
+        return input.to(promoted)
+
+    def tensors(self) -> Tensors:
+        return self.residual, self.weight, self.bias
+
+    def forward(self, flow: Flow, following: Step | None) -> Kept:
+        input, moments, flow.moments = flow.tensor, flow.moments, None
+        if self.is_folded:
+            return ()
+        is_alone = self.training and self.group is None
+        if is_alone and input.dim() > 1 and input.numel() == input.shape[1] > 0:
+            raise ValueError(
+                f"torch_ext.{_OP}: Expected more than 1 value per channel when training, "
+                f"got input size {input.shape}"
+            )
+        self.was_measured = moments is not None
+        if following is not None and self.group is None and following.applies_norm(input):
+            self.is_pending, flow.pending = True, self
+            if self.training or flow.differentiates:
+                self.statistics = self.measure(input, moments)
+            return input, None, self.weight, self.bias, self.statistics, None
+
+        residual = self.residual
+        masks = flow.differentiates and residual is not None and self.code in PIECEWISE_LINEAR
+        tensors = input, residual, self.weight, self.bias, self.running_mean, self.running_var
+        settings = self.eps, self.code, self.negative_slope, masks
+        if self.training:
+            if self.group is not None:
+                moments = collectives.all_gather(kernels.moments(input), self.group)
+            flow.tensor, statistics, mask = kernels.train(
+                *tensors, self.num_batches_tracked, moments, *self._averaging(), *settings
+            )
+            torch.autograd.graph.increment_version(self.written())
+        else:
+            flow.tensor, statistics, mask = kernels.infer(*tensors, *settings)
+        residual = residual if self.code and not masks else None
+        return input, residual, self.weight, self.bias, statistics, mask if masks else None
+
+    def measure(self, input: Tensor, moments: Tensor | None = None) -> Tensor:
+        """The mean and the inverse deviation, as two rows. Updates the running ones."""
+        buffers = self.running_mean, self.running_var, self.num_batches_tracked
+        settings = self.training, *self._averaging(), self.eps
+        statistics: Tensor = kernels.measure(
+            input, self.weight, self.bias, *buffers, *settings, moments
+        )
+        torch.autograd.graph.increment_version(self.written())
+        return statistics
+
+    def _averaging(self) -> tuple[bool, float]:
+        return self.momentum is None, self.momentum or 0.0
+
+    def backward(self, flow: Flow, kept: Kept, needs: Sequence[bool], before: Kept) -> Tensors:
+        gradient, moments, flow.moments = flow.tensor, flow.moments, None
+        needs_input, needs_residual, needs_weight, needs_bias = needs
+        code = 0 if self.is_pending else self.code  # or the next step has applied the slope
+
+        # With no activation, the residual's gradient is the incoming one.
+        passes_through = needs_residual and not code
+        images = INPUT * needs_input + RESIDUAL * (needs_residual and not passes_through)
+        parameters = WEIGHT * needs_weight + BIAS * needs_bias
+        settings = self.training, code, self.negative_slope
+        wanted = parameters + (images if self.group is None else MOMENTS)
+        flow.tensor, grad_residual, grad_weight, grad_bias, local = kernels.backward(
+            gradient, *kept, moments, *settings, wanted
+        )
+        if self.group is not None:
+            total = collectives.all_sum(local, self.group)
+            if images:
+                flow.tensor, grad_residual, *_ = kernels.backward(
+                    gradient, *kept, total, *settings, images
+                )
+        return gradient if passes_through else grad_residual, grad_weight, grad_bias
+
+    def restore(self, kept: Kept, gradient: Tensor) -> Kept:
+        input, residual, weight, bias, *_ = kept
+        return input, dispatch.zeros_for(input) if residual is None else residual, weight, bias
+
+    def replay(self, input: Tensor, tensors: Tensors, kept: Kept) -> Tensor:
+        if self.group is not None:
+            raise RuntimeError(
+                f"torch_ext.{_OP}: expected a plain first derivative of a synchronised norm, got "
+                "create_graph or a batch of gradients"
+            )
+        (residual, weight, bias), (*_, statistics, mask) = tensors, kept
+        shape = [-1] + [1] * (input.dim() - 2)
+        x, (mean, invstd) = input.to(statistics.dtype), statistics.view(2, *shape)
+        if self.training:
+            variance, mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=0, keepdim=True)
+            invstd = (variance + self.eps).rsqrt()
+        z = (x - mean) * (invstd if weight is None else invstd * weight.view(shape)) + residual
+        z = z if bias is None else z + bias.view(shape)
+        if mask is None:
+            return stock_activation(z, self.code, self.negative_slope).to(input.dtype)
+        with torch.no_grad(), torch._C._DisableFuncTorch():
+            settings = None, False, self.code, self.negative_slope, RESIDUAL
+            _, slopes, *_ = kernels.backward(torch.ones_like(kept[0]), *kept, *settings)
+        return torch.mul(z, slopes).to(input.dtype)
+
+    def hosts(self) -> frozenset[Part]:
+        if self.residual is not None:
+            return frozenset() if self.activation else frozenset({"activation"})
+        return _ACTIVATED if self.activation else _BARE
+
+    def written(self) -> Sequence[Tensor]:
+        buffers = self.running_mean, self.running_var, self.num_batches_tracked
+        return [buffer for buffer in buffers if buffer is not None] if self.training else ()
+
+    def describe(self) -> Sequence[Fact]:
+        return (
+            Fact(self.is_pending, "applied by the next layer", "hosted norms"),
+            Fact(self.is_folded, "folded into the layer before", "hosted norms"),
+            Fact(self.was_measured, "measured by the layer before", "measured norms"),
+            Fact(self.residual is not None, "with a residual", "residual sums"),
+            Fact(self.activation is not None, f"with {self.activation}", "activations"),
+        )
+
+    @classmethod
+    def stands_for(cls, kind: type[Module]) -> bool:
+        return kind in cls.layers or f"{kind.__module__}.{kind.__name__}" in _WITH_CHILDREN
+
+    @classmethod
+    def children_after(cls, layer: Module) -> Sequence[str]:
+        kind = type(layer)
+        has_children = f"{kind.__module__}.{kind.__name__}" in _WITH_CHILDREN
+        return [name for name in ("drop", "act") if has_children and hasattr(layer, name)]
+
+    @classmethod
+    def from_layer(cls, layer: Any) -> "Norm":
+        buffers, momentum, (weight, bias) = (
+            layer._buffers,
+            layer.momentum,
+            dispatch.weight_and_bias(layer),
+        )
+        if buffers.keys() == _BUFFERS:
+            mean, var = buffers["running_mean"], buffers["running_var"]
+            counter = buffers["num_batches_tracked"]
+        else:
+            mean, var = layer.running_mean, layer.running_var
+            counter = getattr(layer, "num_batches_tracked", None)
+        uses_batch = layer.training or (mean is None and var is None)
+        if not layer.training:
+            counter = None
+        elif not layer.track_running_stats:
+            mean = var = counter = None
+        if counter is None and momentum is None:
+            momentum = 0.0
+        group = None
+        if layer.training and isinstance(layer, torch.nn.SyncBatchNorm):
+            group = collectives.name_if_shared(layer.process_group)
+        stock = mean, var, weight, bias, uses_batch, momentum, layer.eps
+        return cls(*stock, None, 0.0, None, counter, group, layer._check_input_dim)
+
+    @classmethod
+    def from_call(cls, function: str, arguments: Mapping[str, Any]) -> Step:
+        return cls(**arguments)
+
+    def accepts(self, input: Tensor) -> bool:
+        allowed = input.dtype, torch.promote_types(input.dtype, torch.float32)
+        vectors = self.running_mean, self.running_var, self.weight, self.bias
+        is_plain = all(vector is None or vector.dtype in allowed for vector in vectors)
+        return is_plain and type(self.training) is bool
+
+    def is_left_to_compiler(self, input: Tensor) -> bool:
+        # In evaluation a norm is pointwise, and Inductor fuses it with more than we do.
+        is_small = input.is_cuda and dispatch.is_known(input.numel() < _SMALLEST_COMPILED)
+        return self.is_stand_in and (is_small or not self.training)
+
+    def probe(self) -> tuple[Step, Hashable]:
+        twin = dataclasses.replace(self, momentum=0.0, num_batches_tracked=None, group=None)
+        if self.running_mean is not None and self.running_var is not None:
+            twin.running_mean, twin.running_var = (
+                self.running_mean.clone(),
+                self.running_var.clone(),
+            )
+        twin.training &= (
+            self.group is None or self.running_mean is None
+        )  # a rank may have one value
+        return twin, self.training

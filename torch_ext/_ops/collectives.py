@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.modules._functions import SyncBatchNorm
 
 
 def name_if_shared(group: "dist.ProcessGroup | None") -> str | None:
@@ -48,3 +49,25 @@ def all_sum(tensor: Tensor, group: str) -> Tensor:
 
 
 all_sum.register_fake(lambda tensor, group: torch.empty_like(tensor))
+
+
+def stock_norm(
+    input: Tensor,
+    mean: Tensor | None,
+    var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+    group: str,
+) -> Tensor:
+    if not input.is_cuda and not input.is_xpu:
+        raise RuntimeError(
+            "torch_ext.batch_norm: expected a GPU for a synchronised norm that stock PyTorch "
+            f"runs, as under a transform, got {input.device}"
+        )
+    found = _find(group)
+    output: Tensor = SyncBatchNorm.apply(
+        input, weight, bias, mean, var, eps, momentum, found, found.size()
+    )
+    return output

@@ -1,22 +1,33 @@
-"""Depthwise convolution."""
+"""Depthwise convolution, which can host the norms on either side of it and an activation."""
 
-import functools
+import copy
+import dataclasses
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from torch_ext._library import covers
-from torch_ext._ops import depthwise_autograd as kernels
-from torch_ext._ops import dispatch
-from torch_ext._ops.activation import activation_code
+from torch_ext._ops import depthwise_kernels as kernels
+from torch_ext._ops import dispatch, layout
+from torch_ext._ops.activation import (
+    CLAMPS,
+    activation_backward,
+    activation_code,
+    activation_forward,
+    stock_activation,
+)
 from torch_ext._ops.arguments import Size, integers
-from torch_ext._ops.depthwise_autograd import Window
+from torch_ext._ops.batch_norm import Norm
+from torch_ext._ops.depthwise_kernels import Window
+from torch_ext._ops.op import Fact, Flow, Kept, Part, Step, Tensors
+from torch_ext._ops.run import call, run
 
 _NAMES = {1: "depthwise_conv1d", 2: "depthwise_conv2d"}
 _PADDINGS = {1: ("same", "valid", "causal"), 2: ("same", "valid")}
+_BETWEEN_NORMS: frozenset[Part] = frozenset({"activation", "prologue", "epilogue"})
 
 
 def depthwise_conv1d(
@@ -36,8 +47,11 @@ def depthwise_conv1d(
     As `depthwise_conv2d`, for an input of (N, C, L) or (C, L) and a weight of
     (C * multiplier, 1, K). `padding` may also be "causal": all of it goes before the sequence.
     """
-    call = _call_op if dispatch.is_traced(input, weight) else _convolve
-    return call(1, input, weight, bias, stride, padding, dilation, activation, negative_slope, out)
+    return call(
+        input,
+        Depthwise(1, weight, bias, stride, padding, dilation, activation, negative_slope),
+        out,
+    )
 
 
 def depthwise_conv2d(
@@ -65,40 +79,11 @@ def depthwise_conv2d(
         negative_slope: for "leaky_relu".
         out: receives the result, whatever its strides. Such a call is not differentiable.
     """
-    call = _call_op if dispatch.is_traced(input, weight) else _convolve
-    return call(2, input, weight, bias, stride, padding, dilation, activation, negative_slope, out)
-
-
-def try_shortcut(layer: Any, input: Tensor) -> Tensor | None:
-    """Runs a layer's everyday call, which has nothing to parse or trace; None for any other.
-
-    Each Python step on the way to a small kernel costs several times what it costs in a loop.
-    """
-    weight, bias = layer.weight, layer.bias
-    if dispatch.is_traced(input, weight) or type(input) is not Tensor:
-        return None
-    match layer.padding_mode, layer.stride, layer.padding, layer.dilation:
-        case "zeros", (stride_h, stride_w), (pad_h, pad_w), (dilation_h, dilation_w):
-            window = stride_h, stride_w, pad_h, pad_h, pad_w, pad_w, dilation_h, dilation_w
-        case _:
-            return None
-    dtype, lower, shape = input.dtype, dispatch.autocast_dtype(input), input.shape
-    kept_as = dtype if lower is None else torch.float32 if dtype in (lower, torch.float32) else None
-    if (
-        weight.dtype is not kept_as
-        or (bias is not None and bias.dtype is not kept_as)
-        or len(shape) != 4
-        or shape[1] != layer.groups
-        or dispatch.in_func_transform()
-        or not covers(input)
-    ):
-        return None
-    if lower is not None and dtype is not lower:  # as after a residual sum in fp32
-        input = input.to(lower)
-    activation, slope = layer._activation_and_slope()
-    code = 0 if activation is None else activation_code(_NAMES[2], activation)
-    apply = kernels.apply if torch.is_grad_enabled() else kernels.forward
-    return apply(input, weight, bias, window, code, slope)
+    return call(
+        input,
+        Depthwise(2, weight, bias, stride, padding, dilation, activation, negative_slope),
+        out,
+    )
 
 
 def plan(
@@ -142,6 +127,9 @@ def cast_arguments(
 
 
 def _window(axes: int, weight: Tensor, stride: Size, padding: Size | str, dilation: Size) -> Window:
+    match stride, padding, dilation:  # as a layer has them, with nothing to parse
+        case (int(down), int(across)), (int(rows), int(columns)), (int(a), int(b)) if axes == 2:
+            return down, across, rows, rows, columns, columns, a, b
     op = _NAMES[axes]
     stride, dilation = (
         integers(op, "stride", stride, axes),
@@ -167,84 +155,256 @@ def _window(axes: int, weight: Tensor, stride: Size, padding: Size | str, dilati
     return (*stride, *sides, *dilation)
 
 
-def _convolve(
-    axes: int,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Size = 1,
-    padding: Size | str = 0,
-    dilation: Size = 1,
-    activation: str | None = None,
-    negative_slope: float = 0.01,
-    out: Tensor | None = None,
-) -> Tensor:
-    op = _NAMES[axes]
-    if not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
-        dispatch.expect_tensors(op, input=input, weight=weight)
-    if input.dim() == 1 + axes:
-        options = weight, bias, stride, padding, dilation, activation, negative_slope
-        batch = _convolve(axes, input[None], *options, None if out is None else out[None])
-        return batch.squeeze(0) if out is None else out
+def _declare(axes: int) -> object:
+    def convolve(input: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+        return run(input, (Depthwise(axes, *arguments, **keywords),))
 
-    settings = _window(axes, weight, stride, padding, dilation), activation_code(op, activation)
-    if out is not None:
-        dispatch.expect_no_gradient_with_out(op, input, weight, bias, out)
-    if not covers(input):
-        stock = kernels.stock(input, weight, bias, *settings, negative_slope)
-        return stock if out is None else dispatch.copy_to_out(op, stock, out)
+    def convolve_into(out: Tensor, input: Tensor, *arguments: Any, **keywords: Any) -> None:
+        run(input, (Depthwise(axes, *arguments, **keywords),), out)
 
-    arguments = *cast_arguments(op, input, weight, bias), *settings, negative_slope
-    if out is not None:
-        kernels.forward_out(*arguments, out)
-        torch.autograd.graph.increment_version(out)
-        return out
-    apply = kernels.apply if dispatch.needs_gradient(input, weight, bias) else kernels.forward
-    result: Tensor = (
-        kernels.TransformableDepthwise.apply if dispatch.in_func_transform() else apply
-    )(*arguments)
-    return result
-
-
-def _call_op(axes: int, input: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -> Tensor:
-    """Takes the arguments of `_convolve`, and shows the public op to whatever records the call."""
-    op = _NAMES[axes]
-    stride, padding, dilation, activation, negative_slope, out = others
-    window = (
-        integers(op, "stride", stride, axes),
-        padding if isinstance(padding, str) else integers(op, "padding", padding, axes),
-        integers(op, "dilation", dilation, axes),
-    )
-    keywords = {"activation": activation, "negative_slope": negative_slope}
-    result: Tensor = out
-    if out is None:
-        result = getattr(torch.ops.torch_ext, op)(input, weight, bias, *window, **keywords)
-    else:
-        getattr(torch.ops.torch_ext, f"_{op}_into")(out, input, weight, bias, *window, **keywords)
-    return result
-
-
-def _convolve_into(axes: int, out: Tensor, /, *arguments: Any, **keywords: Any) -> None:
-    keywords["out"] = out
-    _convolve(axes, *arguments, **keywords)
-
-
-def _define_ops(axes: int, op: str) -> None:
-    size = f"int[{axes}]"
+    op, size = _NAMES[axes], f"int[{axes}]"
     for overload, padding in (("", f"{size} padding=0"), (".padding", 'str padding="valid"')):
         arguments = (
             f"Tensor input, Tensor weight, Tensor? bias=None, {size} stride=1, {padding}, "
             f"{size} dilation=1, *, str? activation=None, float negative_slope=0.01"
         )
-        dispatch.define_composite_op(
-            f"{op}{overload}({arguments}) -> Tensor", functools.partial(_convolve, axes)
-        )
         # Not an `out=` overload, for which older compilers insist on a contiguous tensor.
-        dispatch.define_composite_op(
-            f"_{op}_into{overload}(Tensor(a!) result, {arguments}) -> ()",
-            functools.partial(_convolve_into, axes),
+        into = f"_{op}_into{overload}(Tensor(a!) result, {arguments}) -> ()"
+        dispatch.define_composite_op(into, convolve_into)
+        packet = dispatch.define_composite_op(f"{op}{overload}({arguments}) -> Tensor", convolve)
+    return packet
+
+
+_DEFAULTS = {"weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1}
+
+
+class Border(NamedTuple):
+    """A layer's padding, where that is not with zeros."""
+
+    sides: Sequence[int]
+    mode: str
+
+
+@dataclasses.dataclass(eq=False)
+class Depthwise(Step):
+    axes: int
+    weight: Tensor
+    bias: Tensor | None = None
+    stride: Size = 1
+    padding: Size | str = 0
+    dilation: Size = 1
+    activation: str | None = None
+    negative_slope: float = 0.01
+    border: Border | None = None
+
+    differentiable = "weight", "bias"
+    layers = torch.nn.Conv1d, torch.nn.Conv2d
+    functions: ClassVar = {
+        **dict.fromkeys([torch.conv1d, torch.conv2d], _DEFAULTS | {"groups": 1}),
+        **dict.fromkeys(
+            map(_declare, _NAMES), _DEFAULTS | {"activation": None, "negative_slope": 0.01}
+        ),
+    }
+    pins_layout = True
+
+    channels = 0  # that a layer expects. The function would take half for a multiplier of two.
+    prologue: tuple[int, float] | None = dataclasses.field(
+        default=None, init=False
+    )  # its activation
+    measures = folds = False
+
+    def __post_init__(self) -> None:
+        self.name, self.unbatched_rank = _NAMES[self.axes], 1 + self.axes
+
+    def as_op(self, input: Tensor, out: Tensor | None = None) -> Tensor:
+        op, axes, input = self.name, self.axes, self._with_border(input)
+        padding = self.padding
+        arguments = (
+            *(input, self.weight, self.bias, integers(op, "stride", self.stride, axes)),
+            padding if isinstance(padding, str) else integers(op, "padding", padding, axes),
+            integers(op, "dilation", self.dilation, axes),
+        )
+        keywords = {"activation": self.activation, "negative_slope": self.negative_slope}
+        return dispatch.call_op(op, out, *arguments, **keywords)
+
+    def check(self, input: Tensor) -> Tensor:
+        if not isinstance(self.weight, Tensor):
+            dispatch.expect_tensors(self.name, weight=self.weight)
+        input = self._with_border(input)
+        self.window = _window(self.axes, self.weight, self.stride, self.padding, self.dilation)
+        self.code = activation_code(self.name, self.activation)
+        return input
+
+    def _with_border(self, input: Tensor) -> Tensor:
+        axis = -1 - self.axes
+        is_image = isinstance(input, Tensor) and input.dim() > self.axes
+        if self.channels and is_image and input.size(axis) != self.channels:
+            raise RuntimeError(
+                f"torch_ext.nn.DepthwiseConv{self.axes}d: expected input with {self.channels} "
+                f"channels, got shape {list(input.shape)}"
+            )
+        return input if self.border is None else F.pad(input, *self.border)
+
+    def reference(self, input: Tensor) -> Tensor:
+        axes, window = self.axes, self.window
+        before, after = window[axes : 3 * axes : 2], window[axes + 1 : 3 * axes : 2]
+        if before != after:
+            input = F.pad(
+                input, [pad for d in reversed(range(axes)) for pad in (before[d], after[d])]
+            )
+            before = (0,) * axes
+        sizes = window[:axes], before, window[-axes:], input.size(-1 - axes)
+        output = (F.conv1d if axes == 1 else F.conv2d)(input, self.weight, self.bias, *sizes)
+        return stock_activation(output, self.code, self.negative_slope)
+
+    def cast(self, input: Tensor) -> Tensor:
+        input, self.weight, self.bias = cast_arguments(self.name, input, self.weight, self.bias)
+        return input
+
+    def tensors(self) -> Tensors:
+        return self.weight, self.bias
+
+    def applies_norm(self, input: Tensor) -> bool:
+        return kernels.hosting(input, self.weight, self.window).norms
+
+    def forward(self, flow: Flow, following: Step | None) -> Kept:
+        input, first, flow.pending = flow.tensor, flow.pending, None
+        assert first is None or isinstance(first, Norm)
+        convolution, activation = (
+            (input, self.weight, self.bias, self.window),
+            (self.code, self.negative_slope),
+        )
+        is_inference = not flow.differentiates and (first is None or first.statistics is None)
+        second = following if isinstance(following, Norm) and not self.code else None
+        if second is not None and second.group is None:
+            hosting = kernels.hosting(input, self.weight, self.window)
+            self.measures = hosting.norms and second.training
+            self.folds = second.is_folded = hosting.folds and is_inference and not second.training
+
+        if first is None and not (self.measures or self.folds):
+            flow.tensor = kernels.forward(*convolution, *activation)
+            # Stock's ReLU6 does not keep its result, so its caller may change that in place.
+            is_kept = self.code in CLAMPS and not (self.has_absorbed and self.activation == "relu6")
+            return input, self.weight, self.bias, flow.tensor if is_kept else None
+        self.prologue = None if first is None else (first.code, first.negative_slope)
+        if is_inference and not self.measures:
+            after = _running(second) if self.folds else (*_NO_VECTORS, *activation)
+            flow.tensor = kernels.normed_infer(*convolution, *_running(first), *after)
+            return ()
+
+        before: tuple[object, ...] = None, None, None, 0, 0.0
+        if first is not None:
+            statistics, first.statistics = first.statistics, None
+            statistics = first.measure(input) if statistics is None else statistics
+            before = statistics, first.weight, first.bias, first.code, first.negative_slope
+        output, moments = kernels.normed_forward(*convolution, *before, self.measures)
+        flow.moments = moments if self.measures else None
+        flow.tensor = activation_forward(output, *activation) if self.code else output
+        return None if first else input, self.weight, self.bias, output if self.code else None
+
+    def forward_into(self, input: Tensor, out: Tensor) -> None:
+        kernels.forward_out(
+            input, self.weight, self.bias, self.window, self.code, self.negative_slope, out
         )
 
+    def backward(self, flow: Flow, kept: Kept, needs: Sequence[bool], before: Kept) -> Tensors:
+        (input, weight, bias, output), gradient, code = kept, flow.tensor, self.code
+        if output is not None:  # or else the kernel op convolves again, for the activation's input
+            gradient, code = activation_backward(gradient, output, code, self.negative_slope), 0
+        if self.prologue is None:
+            convolution = input, weight, bias, self.window
+            flow.tensor, *found = kernels.backward(
+                gradient, *convolution, *needs, code, self.negative_slope
+            )
+            return tuple(found)
+        input, _, scale, shift, statistics, _ = before
+        flow.tensor, flow.moments, *found = kernels.normed_backward(
+            gradient,
+            input,
+            weight,
+            bias,
+            self.window,
+            statistics,
+            scale,
+            shift,
+            *self.prologue,
+            *needs[1:],
+        )
+        return tuple(found)
 
-for _axes, _op in _NAMES.items():
-    _define_ops(_axes, _op)
+    def hosts(self) -> frozenset[Part]:
+        if self.activation is not None:
+            return frozenset()
+        if self.axes == 1 or self.border is not None or type(self.padding) is str:
+            return frozenset({"activation"})
+        is_3x3 = self.weight.shape == (self.channels, 1, 3, 3) and self.channels % 2 == 0
+        slides = self.stride in (1, (1, 1), [1, 1]) and self.dilation in (1, (1, 1), [1, 1])
+        return _GATED if is_3x3 and slides else _BETWEEN_NORMS
+
+    def describe(self) -> Sequence[Fact]:
+        return (
+            Fact(self.prologue is not None, "applies a norm"),
+            Fact(self.measures, "measures for a norm"),
+            Fact(self.folds, "with a norm folded in"),
+            Fact(self.activation is not None, f"with {self.activation}", "activations"),
+        )
+
+    @classmethod
+    def refusal(cls, layer: Any) -> str | None:
+        if not layer.groups == layer.in_channels > 1:
+            return "it is not depthwise"
+        if "_conv_forward" in layer.__dict__:
+            return "its _conv_forward was replaced"
+        return None
+
+    @classmethod
+    def from_layer(cls, layer: Any) -> "Depthwise":
+        weight, bias = dispatch.weight_and_bias(layer)
+        step = cls(
+            len(layer.kernel_size), weight, bias, layer.stride, layer.padding, layer.dilation
+        )
+        step.channels = layer.groups
+        if layer.padding_mode != "zeros":
+            step.border, step.padding = (
+                Border(layer._reversed_padding_repeated_twice, layer.padding_mode),
+                0,
+            )
+        return step
+
+    @classmethod
+    def from_call(cls, function: str, arguments: Mapping[str, Any]) -> Step:
+        given = {name: value for name, value in arguments.items() if name != "groups"}
+        return cls(1 if function.endswith("1d") else 2, **given)
+
+    def accepts(self, input: Tensor) -> bool:
+        self.channels = input.size(-1 - self.axes)
+        return dispatch.is_known(self.weight.size(1) == 1) and not dispatch.is_known(
+            self.channels == 1
+        )
+
+    def takes(self, input: Tensor) -> bool:
+        return input.is_floating_point() or not self.is_stand_in  # stock has complex and integers
+
+    def has_usual_strides(self, input: Tensor) -> bool:
+        if input.dim() != 4:
+            return input.is_contiguous() and self.weight.is_contiguous()
+        if input.is_contiguous(memory_format=torch.channels_last):
+            return not (input.is_cuda and input.dtype is torch.float64)
+        return (
+            input.is_contiguous() and self.weight.stride(1) != 1
+        )  # or the weight is channels-last
+
+    def probe(self) -> tuple[Step, Hashable]:
+        return copy.copy(self), layout.order_of(self.weight)
+
+
+_GATED: frozenset[Part] = _BETWEEN_NORMS | {"gate"}
+_NO_VECTORS = None, None, None, None, 0.0
+
+
+def _running(norm: Norm | None) -> tuple[object, ...]:
+    """A norm in evaluation, as the inference op takes it."""
+    if norm is None:
+        return *_NO_VECTORS, 0, 0.0
+    vectors = norm.running_mean, norm.running_var, norm.weight, norm.bias
+    return *vectors, norm.eps, norm.code, norm.negative_slope

@@ -1,14 +1,15 @@
 """A 3x3 depthwise convolution whose channels gate one another."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
-from torch_ext._library import covers
-from torch_ext._ops import depthwise_autograd, dispatch
+from torch_ext._ops import depthwise_kernels, dispatch
 from torch_ext._ops.activation import (
     activation_backward,
     activation_code,
@@ -17,7 +18,10 @@ from torch_ext._ops.activation import (
 )
 from torch_ext._ops.arguments import Size, integers
 from torch_ext._ops.depthwise import cast_arguments
+from torch_ext._ops.depthwise_kernels import Shape
 from torch_ext._ops.layout import empty_in_format_of
+from torch_ext._ops.op import Fact, Flow, Kept, Step, Tensors
+from torch_ext._ops.run import call, run
 
 _OP = "depthwise_conv2d_glu"
 
@@ -47,99 +51,99 @@ def depthwise_conv2d_glu(
     """
     if isinstance(padding, str):
         padding = {"same": 1, "valid": 0}.get(padding, padding)
-    call: Any = getattr(torch.ops.torch_ext, _OP) if dispatch.is_traced(input, weight) else _gate
-    result: Tensor = call(
-        input,
-        weight,
-        bias,
-        integers(_OP, "padding", padding, 2),
-        input_activation=input_activation,
-        gate=gate,
-        interleaved=interleaved,
-        negative_slope=negative_slope,
-    )
-    return result
+    options = input_activation, gate, interleaved, negative_slope
+    return call(input, Glu(weight, bias, padding, *options))
 
 
-def _gate(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    padding: Sequence[int] = (1, 1),
-    *,
-    input_activation: str | None = None,
-    gate: str | None = "silu",
-    interleaved: bool = False,
-    negative_slope: float = 0.01,
-) -> Tensor:
-    dispatch.expect_tensors(_OP, input=input, weight=weight)
-    codes = (
-        activation_code(_OP, input_activation, "input_activation"),
-        activation_code(_OP, gate, "gate"),
-    )
-    batch, apply = input[None] if input.dim() == 3 else input, _stock
-    if covers(input):
-        batch, weight, bias = cast_arguments(_OP, batch, weight, bias)
-        apply = _TransformableGlu.apply if dispatch.in_func_transform() else _apply
-    output = apply(batch, weight, bias, padding, *codes, negative_slope, bool(interleaved))
-    return output.squeeze(0) if input.dim() == 3 else output
-
-
-def _stock(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    padding, input_code, gate_code, slope, interleaved = options
-    activated = stock_activation(input, input_code, slope)
-    both = F.conv2d(activated, weight, bias, 1, padding, 1, input.size(1))
-    values, gates = (both[:, 0::2], both[:, 1::2]) if interleaved else both.chunk(2, 1)
-    return values * stock_activation(gates, gate_code, slope)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.options = inputs[3:]
-    ctx.save_for_backward(*inputs[:3])
-
-
-class _Glu(torch.autograd.Function):
+@dataclasses.dataclass(eq=False)
+class Glu(Step):
     """Keeps only its arguments. Backward computes both activations and the convolution again."""
 
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        output = _kernel(*inputs, None)
-        _save(ctx, inputs, output)
-        return output
+    weight: Tensor
+    bias: Tensor | None = None
+    padding: Size | str = 1
+    input_activation: str | None = None
+    gate: str | None = "silu"
+    interleaved: bool = False
+    negative_slope: float = 0.01
 
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> Any:
-        (gradient,) = grad_outputs
-        input, weight, bias = tensors = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return depthwise_autograd.differentiable_backward(_stock, ctx, gradient, tensors)
-        (pad_h, pad_w), input_code, gate_code, slope, interleaved = ctx.options
-        activated = activation_forward(input, input_code, slope) if input_code else input
-        gradient = _kernel(
-            activated, weight, bias, (pad_h, pad_w), 0, gate_code, slope, interleaved, gradient
+    name = _OP
+    unbatched_rank = 3
+    differentiable = "weight", "bias"
+    dim = -3  # that is cut in two. A stock call may name another, if its input is no batch.
+
+    def as_op(self, input: Tensor, out: Tensor | None = None) -> Tensor:
+        names = "input_activation", "gate", "interleaved", "negative_slope"
+        arguments = input, self.weight, self.bias, integers(_OP, "padding", self.padding, 2)
+        return dispatch.call_op(
+            _OP, out, *arguments, **{name: getattr(self, name) for name in names}
         )
+
+    def check(self, input: Tensor) -> Tensor:
+        dispatch.expect_tensors(_OP, weight=self.weight)
+        self.pads = integers(_OP, "padding", self.padding, 2)
+        self.input_code = activation_code(_OP, self.input_activation, "input_activation")
+        self.gate_code = activation_code(_OP, self.gate, "gate")
+        return input
+
+    def takes(self, input: Tensor) -> bool:
+        return not self.has_absorbed or (input.dim() == 4 and input.is_floating_point())
+
+    def reference(self, input: Tensor) -> Tensor:
+        activated = stock_activation(input, self.input_code, self.negative_slope)
+        both = F.conv2d(activated, self.weight, self.bias, 1, self.pads, 1, input.size(-3))
+        values, gates = (
+            both.unflatten(-3, (-1, 2)).unbind(-3) if self.interleaved else both.chunk(2, self.dim)
+        )
+        return values * stock_activation(gates, self.gate_code, self.negative_slope)
+
+    def cast(self, input: Tensor) -> Tensor:
+        input, self.weight, self.bias = cast_arguments(_OP, input, self.weight, self.bias)
+        return input
+
+    def forward(self, flow: Flow, following: Step | None) -> Kept:
+        kept = flow.tensor, self.weight, self.bias
+        flow.tensor = _kernel(*kept, self.pads, self.input_code, *self._gating(), None)
+        return kept
+
+    def _gating(self) -> tuple[int, float, bool]:
+        return self.gate_code, self.negative_slope, bool(self.interleaved)
+
+    def backward(self, flow: Flow, kept: Kept, needs: Sequence[bool], before: Kept) -> Tensors:
+        (input, weight, bias), (pad_h, pad_w) = kept, self.pads
+        activation = self.input_code, self.negative_slope
+        activated = activation_forward(input, *activation) if self.input_code else input
+        gradient = _kernel(activated, weight, bias, self.pads, 0, *self._gating(), flow.tensor)
         window = 1, 1, pad_h, pad_h, pad_w, pad_w, 1, 1
-        grad_input, *of_parameters = depthwise_autograd.backward(
-            gradient, activated, weight, bias, window, *ctx.needs_input_grad[:3]
+        flow.tensor, *found = depthwise_kernels.backward(
+            gradient, activated, weight, bias, window, *needs
         )
-        del gradient, activated  # so that the last step can have their memory
-        if input_code and grad_input is not None:
-            grad_input = activation_backward(grad_input, input, input_code, slope)
-        return grad_input, *of_parameters, *[None] * len(ctx.options)
+        del gradient, activated  # so that the last kernel can have their memory
+        if self.input_code and needs[0]:
+            flow.tensor = activation_backward(flow.tensor, input, *activation)
+        return tuple(found)
+
+    def describe(self) -> Sequence[Fact]:
+        return (
+            Fact(
+                self.input_activation is not None, f"after {self.input_activation}", "activations"
+            ),
+            Fact(True, f"gated by {self.gate or 'half of its channels'}", "gates"),
+        )
+
+    @classmethod
+    def from_layer(cls, layer: Any) -> "Glu":
+        return cls(*dispatch.weight_and_bias(layer), layer.padding)
+
+    @classmethod
+    def from_call(cls, function: str, arguments: Mapping[str, Any]) -> Step:
+        """Of the convolution in it."""
+        return cls(arguments["weight"], arguments["bias"], arguments["padding"])
 
 
-class _TransformableGlu(_Glu):
-    """The form that torch.func needs. It is not the only one because it is slower to apply."""
-
-    generate_vmap_rule = True
-    setup_context = staticmethod(_save)
-
-    @staticmethod
-    def forward(*inputs: Any) -> Any:
-        return _kernel(*inputs, None)
-
-
-def _fake(input: Tensor, weight: Tensor, bias: Any, padding: Sequence[int], *others: Any) -> Tensor:
+def _fake(
+    input: Tensor, weight: Tensor, bias: object, padding: Sequence[int], *others: object
+) -> Tensor:
     sizes = [size + 2 * pad - 2 for size, pad in zip(input.shape[2:], padding, strict=False)]
     torch._check(
         input.dim() == 4 and input.size(1) % 2 == 0 and all(size > 0 for size in sizes),
@@ -152,7 +156,17 @@ def _fake(input: Tensor, weight: Tensor, bias: Any, padding: Sequence[int], *oth
     return empty_in_format_of(input, [input.size(0), channels, *sizes])
 
 
-_apply = dispatch.direct_apply(_Glu)
+@register_flop_formula(torch.ops.torch_ext._glu)
+def _count(input: Shape, weight: Shape, *others: object, out_shape: Shape) -> int:
+    *_, gradient = others  # with which it only recomputes
+    convolved = out_shape[0], input[1], *out_shape[2:]
+    return depthwise_kernels.forward_flops(input, weight, convolved) if gradient is None else 0
+
+
+def _gate(input: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    return run(input, (Glu(*arguments, **keywords),))
+
+
 _kernel = dispatch.kernel_op(_OP, "_glu", _fake)
 dispatch.define_composite_op(
     f"{_OP}(Tensor input, Tensor weight, Tensor? bias=None, int[2] padding=1, *, "

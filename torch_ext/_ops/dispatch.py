@@ -1,7 +1,6 @@
-"""How operators reach the dispatcher and autograd.
+"""How operators reach the dispatcher.
 
-A public op is a composite: Python that applies an `autograd.Function` over private kernel ops. An
-eager call runs that Python directly, which saves a trip through the dispatcher.
+A public op is a composite: Python that makes a step and runs it, on private kernel ops.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -9,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._device import DeviceContext
 
 from torch_ext import _compile_cache, _library  # noqa: F401  (loading declares the kernel ops)
 
 _REGISTRY = torch.library.Library("torch_ext", "FRAGMENT")
 
+_AFFINE = {"weight", "bias"}
 AUTOCAST_SOURCES = (torch.float32, torch.float16, torch.bfloat16)
 
 in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
@@ -22,7 +23,7 @@ _has_torch_function: Callable[[Any], bool] = torch.overrides.has_torch_function
 _is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 
 
-def define_composite_op(schema: str, implementation: Callable[..., Any]) -> None:
+def define_composite_op(schema: str, implementation: Callable[..., Any]) -> object:
     def composite(*arguments: Any, **keywords: Any) -> Any:
         # A compiler runs an op on fakes before it looks into its cache.
         if torch._guards.TracingContext.try_get() is not None:
@@ -30,7 +31,9 @@ def define_composite_op(schema: str, implementation: Callable[..., Any]) -> None
         return implementation(*arguments, **keywords)
 
     _REGISTRY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    _REGISTRY.impl(schema.partition("(")[0], composite, "CompositeImplicitAutograd")
+    name = schema.partition("(")[0]
+    _REGISTRY.impl(name, composite, "CompositeImplicitAutograd")
+    return getattr(torch.ops.torch_ext, name.partition(".")[0])
 
 
 def expect_one_device(op: str, arguments: Iterable[object]) -> None:
@@ -64,14 +67,19 @@ def kernel_op(public_name: str, name: str, fake: Callable[..., Any]) -> Callable
     return call
 
 
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
-    """`function.apply` without its Python preamble, which only serves torch.func."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return,unused-ignore]
-
-
-def is_traced(*tensors: Any) -> bool:
+def is_traced(*tensors: object) -> bool:
     """Whether something is recording calls, and should see the public op."""
-    return _is_compiling() or _has_torch_function(tensors) or _is_jit_tracing()
+    if _is_compiling() or _is_jit_tracing():
+        return True
+    return _has_torch_function(tensors) and not _only_sets_the_device(tensors)
+
+
+def _only_sets_the_device(tensors: Sequence[object]) -> bool:
+    """`torch.set_default_device` works through a mode, as tracers do."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    plain = Tensor, torch.nn.Parameter
+    overriding = (t for t in tensors if type(t) not in plain and hasattr(t, "__torch_function__"))
+    return all(isinstance(mode, DeviceContext) for mode in modes) and next(overriding, None) is None
 
 
 def expect_tensors(op: str, **arguments: object) -> None:
@@ -121,3 +129,33 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     if device is not None and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return None
+
+
+def zeros_for(like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    """A leaf to differentiate by, in the place of a tensor whose values do not matter."""
+    zero = torch.zeros((), dtype=like.dtype, device=like.device, requires_grad=True)
+    return zero.expand(like.shape if shape is None else shape)
+
+
+def is_known(condition: bool) -> bool:
+    """Whether it holds for every size that a compiled graph may get."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(condition)
+
+
+def call_op(name: str, out: Tensor | None, *arguments: object, **keywords: object) -> Tensor:
+    """Calls a public op, or the twin that writes into `out`."""
+    if out is not None:
+        getattr(torch.ops.torch_ext, f"_{name}_into")(out, *arguments, **keywords)
+        return out
+    result: Tensor = getattr(torch.ops.torch_ext, name)(*arguments, **keywords)
+    return result
+
+
+def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """A module's `__getattr__` is slow enough to show in a step, so its table comes first."""
+    table = layer._parameters
+    return (
+        (table["weight"], table["bias"]) if table.keys() == _AFFINE else (layer.weight, layer.bias)
+    )

@@ -1,6 +1,6 @@
-"""How the kernel ops lay out their results, mirrored for fake tensors."""
+"""How the kernel ops lay out their results, mirrored for fake tensors, and how stock does."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -33,3 +33,27 @@ def empty_with_strides_of(tensor: Tensor) -> Tensor:
     """The rule of Argument::allocate_like: dense strides are kept, and others become contiguous."""
     result = torch.empty_like(tensor)
     return result if result.stride() == tensor.stride() else tensor.new_empty(tensor.shape)
+
+
+def is_usual(tensor: Tensor) -> bool:
+    """Whether it is in one of the memory formats that PyTorch's own layers keep."""
+    last = torch.channels_last_3d if tensor.dim() == 5 else torch.channels_last
+    return tensor.is_contiguous(memory_format=last) or tensor.is_contiguous()
+
+
+def order_of(tensor: Tensor) -> tuple[int, ...]:
+    """Its dimensions, slowest first."""
+    return tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
+def pattern_of(tensor: Tensor) -> Hashable:
+    """Its layout, whatever its sizes."""
+    order, ones = order_of(tensor), tuple(size == 1 for size in tensor.shape)
+    return order, ones, tensor.permute(order).is_contiguous(), tensor.dtype, tensor.device
+
+
+def in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    dense = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
+    return dense.copy_(tensor)

@@ -1,83 +1,42 @@
-"""Says what `accelerate` makes of each layer."""
+"""Runs a model once as `accelerate` would have it, and notes what became of each layer."""
 
-import collections
 import contextlib
+import contextvars
 import inspect
-import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import CodeType, FunctionType
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 from torch.nn import Module
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_ext import nn
-from torch_ext._ops import avg_pool as pool
-from torch_ext._ops import batch_norm
-from torch_ext._ops.activation import ACTIVATIONS
-from torch_ext.fusion import _program as program
-from torch_ext.fusion import layers
-from torch_ext.fusion._accelerate import convert, expect_model, why_left
-from torch_ext.fusion._revert import revert_layer
+from torch_ext._ops import run
+from torch_ext._ops.op import Step
+from torch_ext.fusion import _adapters, _calls
+from torch_ext.fusion._accelerate import expect_model, served
+from torch_ext.fusion._attachment import Attachment, attach, can_attach
+from torch_ext.fusion._eager import Fuser
+from torch_ext.fusion._matcher import Matcher
+from torch_ext.fusion._programs import Function
+from torch_ext.fusion._report import Log
+from torch_ext.fusion._source import effects, reader
+from torch_ext.fusion._source.frame import Rest
+from torch_ext.nn._converted import Layer
 
-_OURS = layers.FusingNormAct, *(getattr(nn, name) for name in nn.__all__)
+_LOG: contextvars.ContextVar[Log] = contextvars.ContextVar("log")
 
 
-def explain(model: Module, *inputs: Any, **keywords: Any) -> None:
-    """Prints each layer: what it becomes and which kernel runs it, or why it is left.
+def explain(model: Module, *inputs: object, **keywords: object) -> None:
+    """Prints what runs each layer once the model is accelerated, what is fused, and what is left.
 
     The model, accelerated or not, is called once on the inputs, and is then as it was before.
     """
-    converted: list[Module] = []
-    try:
-        convert(expect_model("explain", model), converted)
-        with _undone(model), _Recorder(model) as recorder:
-            model(*inputs, **keywords)
-        absorbed = set(_absorbed(model))
-        rows = [
-            (
-                name or "(model)",
-                type(layer).__name__,
-                _verdict(layer, recorder.notes[layer], absorbed),
-            )
-            for name, layer in _layers(model)
-        ]
-    finally:
-        for module in converted:
-            revert_layer(module)
-    widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
-    for name, kind, verdict in rows:
-        print(f"{name:<{widths[0]}}  {kind:<{widths[1]}}  {verdict}")
-
-
-def _layers(module: Module, name: str = "") -> Iterator[tuple[str, Module]]:
-    if isinstance(module, _OURS) or not module._modules or module._parameters:
-        yield name, module
-    if not isinstance(module, (*_OURS, torch.nn.modules.conv._ConvNd)):
-        for own, child in module.named_children():
-            yield from _layers(child, f"{name}.{own}".lstrip("."))
-
-
-def _verdict(layer: Module, notes: dict[str, None], absorbed: set[Module]) -> str:
-    hooked = "" if layers.can_skip(layer) else "; a hook keeps it from being fused"
-    if isinstance(layer, _OURS):
-        return ("; ".join(notes) or "ours, but no kernel of ours ran") + hooked
-    if type(layer) is torch.nn.Identity:
-        return "does nothing"
-    if layer in absorbed:
-        return "fused into the norm before it"
-    if type(layer) in layers.ACTIVATIONS:
-        return "left: " + (hooked[2:] or "it is not the only reader of a norm's result")
-    return f"left: {why_left(layer)}"
-
-
-def _absorbed(model: Module) -> Iterator[Module]:
-    for module in model.modules():
-        if isinstance(module, layers.FusingGate):
-            yield module.get_submodule("nonlinearity")
-        if module in program.ABSORBED:
-            yield module
+    log = Log(expect_model("explain", model))
+    with _undone(model), _watched(model, log):
+        model(*inputs, **keywords)
+    print(log.report())
 
 
 @contextlib.contextmanager
@@ -93,61 +52,123 @@ def _undone(model: Module) -> Iterator[None]:
             buffer.data.copy_(values)
 
 
-def _running_layer() -> object:
-    """The innermost of ours on the call stack. A pool has no tensor to be known by."""
-    owners = (entry.frame.f_locals.get("self") for entry in inspect.stack(0))
-    return next((owner for owner in owners if isinstance(owner, _OURS)), None)
+@contextlib.contextmanager
+def _watched(model: Module, log: Log) -> Iterator[None]:
+    """Hooks would stop fusion, so every module gets an attachment that takes notes."""
+    modules = [module for module in model.modules() if can_attach(module)]
+    before = [vars(module).get(_adapters.ATTACHMENT) for module in modules]
+    log.served = {module for module in served(model) if not isinstance(module, Layer)}
+    tokens = _LOG.set(log), run.observer.set(_note_step)
+    try:
+        for module in modules:
+            attach(module, _Witness)
+        yield
+    finally:
+        _LOG.reset(tokens[0])
+        run.observer.reset(tokens[1])
+        for module, attachment in zip(modules, before, strict=True):
+            vars(module)[_adapters.ATTACHMENT] = attachment
+            if attachment is None:
+                del vars(module)[_adapters.ATTACHMENT]
 
 
-class _Recorder(TorchDispatchMode):
-    """Notes each kernel op under the layers whose tensors it takes. A hook would stop fusion."""
-
-    def __init__(self, model: Module) -> None:
-        super().__init__()
-        self.notes: dict[Any, dict[str, None]] = collections.defaultdict(dict)
-        ours = [layer for layer in model.modules() if isinstance(layer, _OURS)]
-        self._owners = {
-            tensor.data_ptr(): layer
-            for layer in ours
-            for tensor in (*layer.parameters(), *layer.buffers())
-        }
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        if op.namespace == "torch_ext":
-            names = (argument.name for argument in op._schema.arguments)
-            self._note(op._schema.name.partition("::_")[2], dict(zip(names, args, strict=False)))
-        return result
-
-    def _note(self, op: str, given: dict[str, Any]) -> None:
-        def note(text: str, *names: str) -> None:
-            tensors = (given[name] for name in names if isinstance(given.get(name), Tensor))
-            for tensor in tensors:
-                self.notes[self._owners.get(tensor.data_ptr())][text] = None
-
-        def with_activation(name: str = "activation") -> str:
-            return f", with {ACTIVATIONS[given[name]]}" if given.get(name) else ""
-
-        if op == "pool":
-            self.notes[_running_layer()][
-                f"kernel {pool.plan(*list(given.values())[:4])['kernel']}"
-            ] = None
-        elif op == "glu":
-            note("kernel of the gated convolution", "weight")
-        elif op.startswith("batch_norm") and "weight" in given:
-            text = f"kernel {batch_norm.plan(given['input'])['kernel']}"
-            text += ", for the statistics" * (op == "batch_norm_measure")
-            text += ", with a residual" * (given.get("residual") is not None) + with_activation()
-            text += ", statistics given" * (given.get("moments") is not None)
-            note(text, "weight", "running_mean")
-        elif op.startswith("depthwise"):
-            arguments: Any = given["input"], given["weight"], given["window"], False, []
-            kernel = json.loads(torch.ops.torch_ext._depthwise_plan(*arguments))["kernel"]
-            own = "" if "normed" in op else with_activation()
-            note(
-                f"kernel {kernel}{own}" + ", sums its output" * given.get("measures", False),
-                "weight",
+def _note_step(step: Step, result: Tensor | None) -> None:
+    log = _LOG.get()
+    layer, *activations = vars(step).get("origin") or [
+        log.callers[-1] if log.callers else log.model
+    ]
+    if result is None:
+        log.leave(layer, "our kernels do not take this input here")
+    else:
+        has_kernel = result.is_cpu or result.is_cuda
+        log.note(layer, step, torch.ops.torch_ext._take_last_kernel(result) if has_kernel else "")
+    for activation in activations:
+        if result is not None and (vars(step).get("activation") or vars(step).get("gate")):
+            log.fuse(activation)
+        else:
+            log.leave(
+                activation, "what comes before it ran as stock, as a sum that broadcasts does"
             )
-            note(f"applied by the next convolution{with_activation()}", "norm_weight", "mean")
-            text = f"folded into the convolution before it{with_activation('next_activation')}"
-            note(text, "next_mean")
+
+
+def _place(code: CodeType, line: int) -> str:
+    return f"{code.co_name} at {Path(code.co_filename).name}:{line}"
+
+
+def _note_unreadable(function: Function | None) -> None:
+    if function is not None and function.reason:
+        code = getattr(inspect.unwrap(function.function), "__code__", function.code)
+        _LOG.get().unread[_place(code, code.co_firstlineno)] = function.reason
+
+
+class _Reviewer(Fuser):
+    def is_served(self, layer: Module) -> bool:
+        return layer in _LOG.get().served
+
+    def call_apart(self, function: FunctionType) -> Callable[..., object]:
+        apart = Function(function, type(self))
+        _note_unreadable(apart)
+        return apart
+
+    def review(self, matcher: Matcher, rest: Rest | None) -> None:
+        log = _LOG.get()
+        if rest is not None and rest.reason:
+            log.unread[_place(rest.body.code, rest.body.statements[0].lineno)] = rest.reason
+        for site in matcher.sites:
+            scopes = (node.meta["scope"] for node in site.nodes if _calls.activation_of(node))
+            leaves = (
+                scope[-1] for scope in scopes if scope and not scope[-1].meta["value"]._modules
+            )
+            site.changes["origin"] = site.source[1], *leaves
+        for node in matcher.graph.nodes:
+            scope = node.meta.get("scope")
+            is_called = scope and node.target is reader.call and node.args[0] is scope[-1]
+            if scope and not is_called and node not in matcher.owners:
+                layer = scope[-1].meta["value"]
+                log.leave(layer, _why_alone(matcher, node) if _calls.activation_of(node) else None)
+
+
+def _why_alone(matcher: Matcher, activation: Node) -> str:
+    (source,) = activation.all_input_nodes
+    site = matcher.owners.get(source)
+    if site is None:
+        is_input = source.op == "placeholder"
+        return (
+            "its input comes from code that is read apart"
+            if is_input
+            else "it follows no layer of ours"
+        )
+    if len(source.users) > 1:
+        return "its input has another reader"
+    if "activation" not in site.hosts:
+        return "the layer before it cannot take it on"
+    return "a call before it might change what would be fused"
+
+
+class _Witness(Attachment):
+    fuser = _Reviewer
+
+    def call(
+        self, module: Module, arguments: Sequence[object], keywords: Mapping[str, object]
+    ) -> object:
+        log, reason = _LOG.get(), None
+        if effects.is_watched(module) or effects.has_global_hooks():
+            log.watched.add(module)
+        log.callers.append(module)
+        try:
+            if module in log.served:
+                result = super().call(module, arguments, keywords)
+                _note_unreadable(self._function)
+            else:
+                result = Module._call_impl(module, *arguments, **keywords)
+        finally:
+            log.callers.pop()
+        if type(module) in _calls.ACTIVATION_LAYERS:
+            reason = (
+                "it has a hook"
+                if module in log.watched
+                else "it is called by code that we do not read"
+            )
+        if module not in log.ours:
+            log.leave(module, reason)
+        return result

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch_ext.fusion import _checkpoints
 from torch_ext.fusion._source import codegen, effects, syntax
+from torch_ext.fusion._source.builder import Builder
 from torch_ext.fusion._source.frame import Rest
 from torch_ext.fusion._source.reader import Client, Reader
 from torch_ext.fusion._source.syntax import Body, UnreadableError
@@ -19,8 +20,8 @@ _MOST_KEPT, _MOST_READ = 4, 32
 
 
 class Fuser(Client, Protocol):
-    def fuse(self, reader: Reader) -> Any:
-        """Rewrites the reader's graph, and returns notes of what it did."""
+    def fuse(self, reader: Builder, rest: Rest | None) -> None:
+        """Rewrites the reader's graph."""
 
 
 class Next(NamedTuple):
@@ -36,14 +37,14 @@ class Program:
     def __init__(self, body: Body, names: Names, fuser: type[Fuser]) -> None:
         client = fuser()
         reader = Reader(client)
-        self.rest = reader.read(body, names)
-        self.notes = client.fuse(reader)
+        rest = reader.read(body, names)
+        client.fuse(reader, rest)
         inputs = [node for node in reader.graph.nodes if node.op == "placeholder" and node.users]
         self.check = reader.guards.compiled(inputs)
         graph = codegen.function_of(reader.graph, inputs)
         self.run: Callable[[list[object]], object] = graph
-        if self.rest is not None:
-            proceed = _continuation(self.rest, fuser)
+        if rest is not None:
+            proceed = _continuation(rest, fuser)
             self.run = lambda values: proceed(graph(values))
 
 

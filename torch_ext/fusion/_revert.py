@@ -9,10 +9,15 @@ from torch.nn import Module
 
 from torch_ext import nn
 from torch_ext.fusion import layers
-from torch_ext.fusion._accelerate import REPLACEMENTS, Model, expect_model
+from torch_ext.fusion._accelerate import Model, expect_model
+from torch_ext.fusion._attachment import detach
+from torch_ext.fusion._calls import ACTIVATION_LAYERS
+from torch_ext.nn._converted import CONVERSIONS
+from torch_ext.nn.batch_norm import SyncSurvivor
 
-_STOCK = {ours: stock for stock, ours in REPLACEMENTS.items()}
-_ACTIVATIONS = {name: kind for kind, name in layers.ACTIVATIONS.items()}
+_STOCK: dict[type, type] = {ours: stock for stock, ours in CONVERSIONS.items()}
+_STOCK |= {nn.DepthwiseConv2dGLU: torch.nn.Conv2d, layers.SyncNormAct: torch.nn.SyncBatchNorm}
+_ACTIVATIONS = {name: kind for kind, name in ACTIVATION_LAYERS.items()}
 _PADS = {
     "zeros": "Zero",
     "reflect": "Reflection",
@@ -28,41 +33,52 @@ def revert(model: Model) -> Model:
     a `Sequential` of stock layers, which lengthens its state-dict keys.
     """
     for module in list(expect_model("revert", model).modules()):
-        revert_layer(module)
+        _revert_module(module)
     return model
 
 
-def revert_layer(module: Any) -> None:
-    kind = type(module)
-    if kind.__module__ == layers.__name__ and issubclass(kind, layers.Mixin):
-        mixin, module.__class__ = kind.__bases__
-        module._modules.pop("_fused", None)
-        # What `convert_sync_batchnorm` made of a timm norm calls its children only through us.
-        if mixin is layers.FusingNormAct and type(module) is torch.nn.SyncBatchNorm:
-            _surround(module, [], [_take_child(module, name) for name in ("drop", "act")])
-    elif kind is nn.DepthwiseConv2dGLU:
+def _revert_module(module: Any) -> None:
+    detach(module)
+    own, kind = vars(module), type(module)
+    stock = _without_ours(kind, own.get("_is_converted", False))
+    fused = module._modules.get("_fused")
+    if isinstance(fused, layers.NormActSurvivor) or (stock and isinstance(fused, SyncSurvivor)):
+        del module._modules["_fused"]
+    if stock is None:
+        return
+    module.__class__ = stock
+    if own.pop("_is_converted", False):
+        own.pop("__module__", None)
+    elif issubclass(kind, layers.SyncNormAct):
+        _surround(module, [], [module._modules.pop(name) for name in ("drop", "act")])
+    elif issubclass(kind, nn.DepthwiseConv2dGLU):
         names = "input_activation", "gate", "interleaved", "negative_slope"
-        activation, gate, interleaved, slope = (vars(module).pop(name) for name in names)
-        module.__class__ = torch.nn.Conv2d
+        activation, gate, interleaved, slope = (own.pop(name) for name in names)
         _surround(module, _activation(activation, slope), [_gate(gate, slope, interleaved)])
-    elif kind in _STOCK:
+    elif issubclass(kind, (nn.DepthwiseConv1d, nn.DepthwiseConv2d)):
         before: list[Module] = []
-        fused = module._modules.pop("_fused", None)
-        activation, slope = (fused.name, fused.negative_slope) if fused else (None, 0.0)
-        if not vars(module).pop("_is_converted", False) and hasattr(module, "_conv_forward"):
-            activation, slope = (
-                vars(module).pop(name) for name in ("activation", "negative_slope")
-            )
-        module.__class__ = _STOCK[kind]
-        if getattr(module, "padding", None) == "causal":
+        if module.padding == "causal":
             sides, mode = tuple(module._reversed_padding_repeated_twice), module.padding_mode
             before = [getattr(torch.nn, f"{_PADS[mode]}Pad1d")(sides)]
             module.padding, module.padding_mode = (0,), "zeros"
-        _surround(module, before, _activation(activation, slope))
+        _surround(module, before, _activation(own.pop("activation"), own.pop("negative_slope")))
+    elif fused is not None:
+        _surround(module, [], _activation(fused.name, fused.negative_slope))
 
 
-def _take_child(module: Module, name: str) -> Any:
-    return module._modules.pop(name)
+def _without_ours(kind: type, is_converted: bool) -> type | None:
+    """The class as it would be without us. Parametrization and FSDP derive theirs from ours."""
+    if kind in _STOCK:
+        return _STOCK[kind]
+    is_derived = is_converted or kind.__module__.startswith("torch.")
+    stocks = {base: _without_ours(base, is_converted) for base in kind.__bases__ if is_derived}
+    for ours, stock in stocks.items():
+        if stock is not None:
+            bases = tuple(stock if base is ours else base for base in kind.__bases__)
+            return type(
+                kind.__name__.replace(ours.__name__, stock.__name__), bases, dict(vars(kind))
+            )
+    return None
 
 
 def _activation(name: str | None, slope: float) -> list[Module]:

@@ -12,10 +12,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
 from torch_ext import _compile_cache
-from torch_ext.fusion._rewrite import INSERTED_FUNCTIONS, rewrite
+from torch_ext.fusion._dynamo import fused_run, rewrite, stock_run
 
 
-def example_of(value: Any) -> torch.Tensor | None:
+def example_of(value: object) -> torch.Tensor | None:
     """The fake that Dynamo traced a node with, if it stands for a plain tensor."""
     example: Any = value.meta.get("example_value") if isinstance(value, Node) else None
     # A fake may be of Tensor's own class. So are torch.func's wrappers, and no user's subclass is.
@@ -39,7 +39,7 @@ class _Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Any:
-        _compile_cache.declare_version(INSERTED_FUNCTIONS)
+        _compile_cache.declare_version([fused_run, stock_run])
         settings = rewrite(module, example_of) | (list_mode_options(mode) if mode else {})
         settings |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
         self._uses_cuda_graphs |= bool(settings.get("triton.cudagraphs"))

@@ -1,37 +1,45 @@
-"""What a layer that `accelerate` converted owes to the stock class that it had."""
+"""What our layers share, whether they were built as ours or converted by `accelerate`."""
 
-import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
-import torch
+from torch import Tensor
 from torch.nn import Module
 
-_STOCK = [
-    getattr(torch.nn, name)
-    for name in dir(torch.nn)
-    if name.startswith(("Conv", "AvgPool", "AdaptiveAvgPool", "BatchNorm", "SyncBatchNorm"))
-]
+from torch_ext._ops import stand_in
+from torch_ext._ops.op import Step
+from torch_ext._ops.run import call
+
+CONVERSIONS: dict[type[Module], type["Layer"]] = {}  # from each stock class
 
 
-def _own_methods(kind: type) -> tuple[object, object] | None:
-    methods = getattr(kind, "forward", None), getattr(kind, "_conv_forward", None)
-    home = inspect.getfile(kind)
-    files = (getattr(getattr(one, "__code__", None), "co_filename", "") for one in methods if one)
-    return methods if all(file == home for file in files) else None
+class Layer(Module):
+    """A subclass that names its `record` takes the place of its last base, a stock class."""
 
+    _record: ClassVar[type[Step]]
+    _stock: ClassVar[type[Module]]
+    _is_converted = False  # if so, it computes just what that class does
 
-_METHODS = {kind: _own_methods(kind) for kind in _STOCK}
+    def __init_subclass__(cls, record: type[Step] | None = None, **others: object) -> None:
+        super().__init_subclass__(**others)
+        if record is not None:
+            cls._record, cls._stock = record, cls.__bases__[-1]
+            CONVERSIONS[cls._stock] = cls
+            stand_in.is_patched(cls._stock)  # so that a compiler need not trace the first look
 
+    def _own_step(self) -> Step:
+        return self._record.from_layer(self)
 
-def is_patched(kind: Any) -> bool:
-    """Whether someone has changed what a stock class computes."""
-    methods = _METHODS[kind]
-    return (
-        methods is None
-        or kind.forward is not methods[0]
-        or getattr(kind, "_conv_forward", None) is not methods[1]
-    )
+    def _step(self) -> Step | None:
+        if self._is_converted:
+            return stand_in.step_for(self, self._record, self._stock)
+        return self._own_step()
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self._is_converted:
+            return call(input, self._own_step())
+        output = stand_in.call_for_stock(input, self._step())
+        return self._stock.forward(self, input) if output is None else output
 
 
 class Default:

@@ -6,62 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from torch_ext._library import covers
-from torch_ext._ops import collectives, dispatch
-from torch_ext._ops.activation import activation_code, describe_activation, stock_activation
-from torch_ext._ops.batch_norm import layer_batch_norm
-from torch_ext.nn._converted import Default, is_patched
-
-_BUFFERS, _PARAMETERS = {"running_mean", "running_var", "num_batches_tracked"}, {"weight", "bias"}
-
-
-def read_layer(
-    layer: _BatchNorm, activation: str | None, negative_slope: float, residual: Tensor | None = None
-) -> tuple[Any, ...]:
-    """Any stock norm layer's parameters, buffers and mode, as `layer_batch_norm` takes them."""
-    # A module's `__getattr__` is slow enough to show in a small step, so its tables come first.
-    buffers, parameters, momentum = layer._buffers, layer._parameters, layer.momentum
-    if buffers.keys() == _BUFFERS and parameters.keys() == _PARAMETERS:
-        mean, var = buffers["running_mean"], buffers["running_var"]
-        counter, weight, bias = (
-            buffers["num_batches_tracked"],
-            parameters["weight"],
-            parameters["bias"],
-        )
-    else:
-        mean, var, weight, bias = layer.running_mean, layer.running_var, layer.weight, layer.bias
-        counter = getattr(layer, "num_batches_tracked", None)
-    uses_batch = layer.training or (mean is None and var is None)
-    if not layer.training:
-        counter = None
-    elif not layer.track_running_stats:
-        mean = var = counter = None
-    if counter is None and momentum is None:
-        momentum = 0.0
-    group = None
-    if layer.training and isinstance(layer, torch.nn.SyncBatchNorm):
-        group = collectives.name_if_shared(layer.process_group)
-    stock_arguments = mean, var, weight, bias, uses_batch, momentum, layer.eps
-    return *stock_arguments, activation, negative_slope, residual, counter, group
-
-
-def normalize(
-    layer: _BatchNorm,
-    input: Tensor,
-    residual: Tensor | None,
-    activation: str | None,
-    negative_slope: float,
-) -> Tensor:
-    """Runs any stock norm layer through our operator."""
-    if isinstance(input, Tensor):
-        layer._check_input_dim(input)
-    arguments = read_layer(layer, activation, negative_slope, residual)
-    if arguments[-1] is not None and not dispatch.is_traced(input) and not covers(input):
-        output = torch.nn.SyncBatchNorm.forward(layer, input)  # type: ignore[arg-type]
-        output = output if residual is None else output + residual
-        code = activation_code("nn.SyncBatchNorm", activation)
-        return stock_activation(output, code, negative_slope)
-    return layer_batch_norm(input, *arguments)
+from torch_ext._ops.activation import activation_code, describe_activation
+from torch_ext._ops.batch_norm import Norm
+from torch_ext._ops.run import call
+from torch_ext.nn._converted import Default, Layer
 
 
 class SyncSurvivor(torch.nn.Module):
@@ -95,7 +43,7 @@ class FusedActivation(SyncSurvivor):
         return describe_activation(self.name, self.negative_slope).removeprefix(", ")
 
 
-class _Fused(_BatchNorm):
+class _Fused(Layer, _BatchNorm):
     """Takes the stock layer's arguments, and `activation` and `negative_slope` as keywords."""
 
     def __init__(
@@ -106,44 +54,34 @@ class _Fused(_BatchNorm):
         if activation is not None:
             self._fused = FusedActivation(activation, negative_slope)
 
-    activation = Default(lambda layer: layer._activation_and_slope()[0])
-    _is_converted = False
-    _stock: type
+    activation = Default(lambda layer: getattr(layer._modules.get("_fused"), "name", None))
 
-    def _activation_and_slope(self) -> tuple[str | None, float]:
-        fused = self._modules.get("_fused")
-        return (
-            (fused.name, fused.negative_slope)
-            if isinstance(fused, FusedActivation)
-            else (None, 0.0)
-        )
+    def _own_step(self) -> Norm:
+        step, fused = Norm.from_layer(self), self._modules.get("_fused")
+        if isinstance(fused, FusedActivation):
+            step.activation, step.negative_slope = fused.name, fused.negative_slope
+        return step
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         """Returns `activation(norm(input) + residual)`."""
-        if self._is_converted and residual is None and is_patched(self._stock):
+        if residual is None:
             return super().forward(input)
-        return normalize(self, input, residual, *self._activation_and_slope())
+        step = self._own_step()
+        step.residual = residual
+        return call(input, step)
 
 
-class BatchNorm1d(_Fused, torch.nn.BatchNorm1d):
+class BatchNorm1d(_Fused, torch.nn.BatchNorm1d, record=Norm):
     """`torch.nn.BatchNorm1d`, then an optional residual and `activation`."""
 
-    _stock = torch.nn.BatchNorm1d
 
-
-class BatchNorm2d(_Fused, torch.nn.BatchNorm2d):
+class BatchNorm2d(_Fused, torch.nn.BatchNorm2d, record=Norm):
     """`torch.nn.BatchNorm2d`, then an optional residual and `activation`."""
 
-    _stock = torch.nn.BatchNorm2d
 
-
-class BatchNorm3d(_Fused, torch.nn.BatchNorm3d):
+class BatchNorm3d(_Fused, torch.nn.BatchNorm3d, record=Norm):
     """`torch.nn.BatchNorm3d`, then an optional residual and `activation`."""
 
-    _stock = torch.nn.BatchNorm3d
 
-
-class SyncBatchNorm(_Fused, torch.nn.SyncBatchNorm):
+class SyncBatchNorm(_Fused, torch.nn.SyncBatchNorm, record=Norm):
     """`torch.nn.SyncBatchNorm`, then an optional residual and `activation`. Runs on CPUs too."""
-
-    _stock = torch.nn.SyncBatchNorm

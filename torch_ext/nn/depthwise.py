@@ -1,21 +1,18 @@
 """Depthwise convolution layers."""
 
-from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ext._ops.activation import activation_code, describe_activation
-from torch_ext._ops.depthwise import depthwise_conv1d, depthwise_conv2d, try_shortcut
+from torch_ext._ops.depthwise import Depthwise
 from torch_ext._ops.depthwise_glu import depthwise_conv2d_glu
-from torch_ext.nn._converted import Default, is_patched
+from torch_ext.nn._converted import Default, Layer
 
 
-class _Depthwise(torch.nn.modules.conv._ConvNd):
-    # A layer that `accelerate` converted applies no activation, whatever it holds by these names.
-    _is_converted = False
+class _Depthwise(Layer, torch.nn.modules.conv._ConvNd):
+    # A converted layer applies no activation, whatever it holds by these names.
     activation: Any = Default(lambda _: None)
     negative_slope: Any = Default(lambda _: 0.01)
 
@@ -69,76 +66,27 @@ class _Depthwise(torch.nn.modules.conv._ConvNd):
         if "activation" not in state:  # 0.1 marked its converted layers in no other way
             self._is_converted = True
 
-    def _activation_and_slope(self) -> tuple[str | None, float]:
-        return (None, 0.0) if self._is_converted else (self.activation, self.negative_slope)
-
-    def _is_left_to(self, stock: type) -> bool:
-        """Whether a converted layer has since changed in a way that only stock code follows."""
-        return self._is_converted and (
-            is_patched(stock) or "_conv_forward" in self.__dict__ or self.groups != self.in_channels
-        )
-
-    def _convolve(self, function: Callable[..., Tensor], input: Tensor) -> Tensor:
-        # The function would take half the channels for a multiplier of two.
-        axes = len(self.kernel_size)
-        if (
-            isinstance(input, Tensor)
-            and input.dim() > axes
-            and input.size(-axes - 1) != self.groups
-        ):
-            raise RuntimeError(
-                f"torch_ext.nn.DepthwiseConv{axes}d: expected input with {self.groups} "
-                f"channels, got shape {list(input.shape)}"
-            )
-        padding = self.padding
-        if self.padding_mode != "zeros":
-            input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
-            padding = (0,) * axes
-        activation, negative_slope = self._activation_and_slope()
-        return function(
-            input,
-            self.weight,
-            self.bias,
-            self.stride,
-            padding,
-            self.dilation,
-            activation=activation,
-            negative_slope=negative_slope,
-        )
+    def _own_step(self) -> Depthwise:
+        step = Depthwise.from_layer(self)
+        step.activation, step.negative_slope = self.activation, self.negative_slope
+        return step
 
     def extra_repr(self) -> str:
         stock: str = super().extra_repr()
-        return stock + describe_activation(*self._activation_and_slope())
+        if self._is_converted:
+            return stock
+        return stock + describe_activation(self.activation, self.negative_slope)
 
 
-class DepthwiseConv1d(_Depthwise, torch.nn.Conv1d):
+class DepthwiseConv1d(_Depthwise, torch.nn.Conv1d, record=Depthwise):
     """`Conv1d(channels, channels * multiplier, ..., groups=channels)`, then `activation`.
 
     `padding` may also be "causal".
     """
 
-    def forward(self, input: Tensor) -> Tensor:
-        if self._is_left_to(torch.nn.Conv1d):
-            return super().forward(input)
-        return self._convolve(depthwise_conv1d, input)
 
-
-class DepthwiseConv2d(_Depthwise, torch.nn.Conv2d):
+class DepthwiseConv2d(_Depthwise, torch.nn.Conv2d, record=Depthwise):
     """`Conv2d(channels, channels * multiplier, ..., groups=channels)`, then `activation`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if self._is_left_to(torch.nn.Conv2d):
-            return super().forward(input)
-        output = try_shortcut(self, input)
-        return self._convolve(depthwise_conv2d, input) if output is None else output
-
-    def _is_plain(self) -> bool:
-        has_numbers = self.padding_mode == "zeros" and not isinstance(self.padding, str)
-        return (
-            has_numbers
-            and self._activation_and_slope()[0] is None
-            and not self._is_left_to(torch.nn.Conv2d)
-        )
 
 
 class DepthwiseConv2dGLU(torch.nn.Conv2d):

@@ -1,24 +1,19 @@
-"""Evaluates one function's statements for the reader.
-
-A value is a constant, a node, a Method or a tuple of values.
-"""
+"""Evaluates one function's statements for the reader."""
 
 import ast
 import builtins
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from torch_ext.fusion._source import effects, syntax
-from torch_ext.fusion._source.guards import COMPUTED, MISSING, is_known
+from torch_ext.fusion._source.builder import Builder
+from torch_ext.fusion._source.guards import is_known
 from torch_ext.fusion._source.syntax import Body, UnreadableError
-
-if TYPE_CHECKING:
-    from torch_ext.fusion._source.reader import Reader
 
 _ARITHMETIC: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Pow: "pow"}
 _ARITHMETIC |= {ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.MatMult: "matmul"}
@@ -51,7 +46,7 @@ def unpack(values: Any, count: int) -> Sequence[object]:
 
 
 class Frame:
-    def __init__(self, reader: "Reader", body: Body, names: Mapping[str, object]) -> None:
+    def __init__(self, reader: Builder, body: Body, names: Mapping[str, object]) -> None:
         self._reader, self._guards, self._body = reader, reader.guards, body
         self.names = dict(names)
         self._pending = list(reversed(body.statements))
@@ -160,7 +155,7 @@ class Frame:
             case ast.Name(name):
                 return self._name(name)
             case ast.Attribute(owner, name):
-                return self._attribute(self._value(owner), name)
+                return reader.attribute(self._value(owner), name)
             case ast.Tuple(items):
                 return tuple(map(self._value, items))
             case ast.List(items):  # made at run time, since a list can be changed
@@ -208,18 +203,6 @@ class Frame:
                     return found
         raise UnreadableError(f"what `{name}` means is not known by then")
 
-    def _attribute(self, owner: Any, name: str, default: object = MISSING) -> object:
-        defaults = () if default is MISSING else (default,)
-        if self._reader.is_plain(owner) and effects.is_known_method(name):
-            return self._reader.emit(getattr, owner, name, *defaults)
-        is_settled = is_known(owner) and not (self._reader.is_stale or owner.meta["is_plain"])
-        found = self._guards.attribute(owner, name) if is_settled else COMPUTED
-        if found is MISSING and defaults:
-            return default
-        if found is MISSING or found is COMPUTED:
-            return self._reader.emit_unknown(getattr, owner, name, *defaults)
-        return found
-
     def _item(self, owner: Any, index: Any) -> object:
         if is_known(owner) and isinstance(owner.meta["value"], _CONTAINERS):
             children, index = self._children(owner, "__getitem__"), self._reader.folded(index)
@@ -247,7 +230,7 @@ class Frame:
             ):
                 method = function.attr
             else:
-                callee = self._attribute(callee, function.attr)
+                callee = reader.attribute(callee, function.attr)
         else:
             callee = self._value(function)
         arguments = list(map(self._value, given))
@@ -260,5 +243,5 @@ class Frame:
             return self._guards.value_of(callee)()
         if known is getattr and len(arguments) in (2, 3) and type(arguments[1]) is str:
             self._guards.value_of(callee)
-            return self._attribute(*arguments)
+            return reader.attribute(*arguments)
         return reader.call(callee, arguments, keywords)

@@ -62,6 +62,11 @@ class Guards:
     def held(self, value: object) -> Node:
         return self._fetch(self._writer.text_of(value), value)
 
+    def computed(self, function: Callable[[Any], object], argument: Node) -> Node:
+        """A new result of a function that changes nothing."""
+        expression = f"{self._writer.text_of(function)}({argument})  # {len(self._found)}"
+        return self._fetch(expression, function(argument.meta["value"]))
+
     def value_of(self, node: Node) -> Any:
         """From here on, the graph is right only for this constant, or for this very object."""
         value = node.meta["value"]

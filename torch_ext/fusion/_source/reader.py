@@ -9,19 +9,19 @@ once they are reached, with guards of their own. A statement that cannot be read
 """
 
 import contextlib
-import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import MethodType
+from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
 from typing import Any, Protocol
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 from torch.nn import Module
 
 from torch_ext.fusion._source import effects, syntax
+from torch_ext.fusion._source.builder import Builder
 from torch_ext.fusion._source.frame import Frame, Rest
-from torch_ext.fusion._source.guards import Guards, Method, is_known
+from torch_ext.fusion._source.guards import Method, is_known
 from torch_ext.fusion._source.syntax import Body, UnreadableError
 
 _DEEPEST = 32
@@ -32,29 +32,26 @@ def call(function: Callable[..., object], /, *arguments: object, **keywords: obj
 
 
 class Client(Protocol):
-    """What the reader leaves to its user."""
+    """What the reader leaves to its user. The first two give None for what the reader should do."""
 
-    def read_layer(self, reader: "Reader", layer: Node, input: object) -> object:
-        """The result of a layer that is read in a way of its own, or else None."""
+    def read_layer(self, reader: Builder, layer: Node, input: object) -> object: ...
 
-    def forward_of(self, reader: "Reader", kind: type) -> object: ...
+    def read_call(
+        self,
+        reader: Builder,
+        callee: Node,
+        arguments: Sequence[object],
+        keywords: Mapping[str, object],
+    ) -> object: ...
 
-    def folds_arguments(self, function: object) -> bool:
-        """Whether the function's calls matter, and should show their options as constants."""
-
-    def call_apart(self, function: Callable[..., object]) -> Callable[..., object]:
+    def call_apart(self, function: FunctionType) -> Callable[..., object]:
         """Stands in for a method that cannot be part of its caller's graph."""
 
 
-class Reader:
-    """Each node's meta has "scope", the module calls that it lies in, outermost first."""
-
+class Reader(Builder):
     def __init__(self, client: Client) -> None:
-        self.graph, self.client = Graph(), client
-        self.guards = Guards(self.graph)
-        self.is_stale = False  # unknown code has run, so the guards no longer speak
-        self._scope: list[Node] = []
-        self._depth = 0
+        super().__init__()
+        self.client, self._depth = client, 0
 
     def read(self, body: Body, names: Mapping[str, object]) -> Rest | None:
         """The graph returns the body's result, or else the values of the locals of the rest."""
@@ -66,76 +63,22 @@ class Reader:
         self.graph.output(self.argument([frame.names[name] for name in result.names]))
         return result
 
-    def emit(self, target: Any, /, *arguments: object, **keywords: object) -> Node:
-        """A call of known code. It stays so unless an argument brings code of its own."""
-        is_plain = self.is_plain((*arguments, *keywords.values()))
-        return (self.emit_layer if is_plain else self.emit_unknown)(target, *arguments, **keywords)
-
-    def emit_unknown(self, target: Any, /, *arguments: object, **keywords: object) -> Node:
-        node = self.emit_layer(target, *arguments, **keywords)
-        self.is_stale, node.meta["is_plain"] = True, False
-        return node
-
-    def emit_layer(self, target: Any, /, *arguments: object, **keywords: object) -> Node:
-        """A call that the caller vouches for, arguments and all."""
-        named = {name: self.argument(value) for name, value in keywords.items()}
-        kind = "call_method" if isinstance(target, str) else "call_function"
-        node = self.graph.create_node(kind, target, self.argument(arguments), named)
-        node.meta.update(scope=tuple(self._scope), is_plain=True)
-        return node
-
-    def argument(self, value: Any) -> Any:
-        """What stands for a value in a node's arguments."""
-        if isinstance(value, Method):
-            return self.emit_layer(functools.partial(MethodType, value.function), value.owner)
-        return type(value)(map(self.argument, value)) if type(value) in (tuple, list) else value
-
-    def is_plain(self, value: object) -> bool:
-        if type(value) is tuple:
-            return all(map(self.is_plain, value))
-        if isinstance(value, Node) and value.meta["is_plain"]:
-            return True
-        return effects.is_constant(self.folded(value))  # such as a setting that is a tuple
-
     def call(
         self, callee: Any, arguments: Sequence[object], keywords: Mapping[str, object]
     ) -> object:
         if isinstance(callee, Method) and not self.is_stale:
             with contextlib.suppress(UnreadableError), self.attempt():
                 return self._inline(callee.function, [callee.owner, *arguments], keywords)
-            apart = self.client.call_apart(callee.function)
+            apart = self.client.call_apart(callee.function)  # type: ignore[arg-type]
             return self.emit_unknown(apart, callee.owner, *arguments, **keywords)
         if is_known(callee) and not self.is_stale:
             if isinstance(callee.meta["value"], Module):
                 return self._call_module(callee, arguments, keywords)
+            if (result := self.client.read_call(self, callee, arguments, keywords)) is not None:
+                return result
             if effects.is_known_function(callee.meta["value"]):
-                function = self.guards.value_of(callee)
-                if self.client.folds_arguments(function):
-                    arguments = [*arguments[:1], *map(self.folded, arguments[1:])]
-                    keywords = {name: self.folded(value) for name, value in keywords.items()}
-                return self.emit(function, *arguments, **keywords)
+                return self.emit(self.guards.value_of(callee), *arguments, **keywords)
         return self.emit_unknown(call, callee, *arguments, **keywords)
-
-    def folded(self, value: Any) -> Any:
-        """The constant that a value stands for, if it is known; or else the value."""
-        if type(value) is tuple:
-            return tuple(map(self.folded, value))
-        is_constant = is_known(value) and effects.is_constant(value.meta["value"])
-        return self.guards.value_of(value) if is_constant else value
-
-    @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
-        """Takes back what was emitted, if something turns out to be unreadable."""
-        last, was_stale = next(iter(reversed(self.graph.nodes)), None), self.is_stale
-        try:
-            yield
-        except UnreadableError:
-            for node in reversed(self.graph.nodes):
-                if node is last or node.op == "placeholder":
-                    break
-                self.graph.erase_node(node)
-            self.is_stale = was_stale
-            raise
 
     def _call_module(
         self, module: Node, arguments: Sequence[object], keywords: Mapping[str, object]
@@ -164,7 +107,7 @@ class Reader:
             if result is not None:
                 return result
         return self._inline(
-            self.client.forward_of(self, type(layer)), [module, *arguments], keywords
+            self.guards.of_class(type(layer), "forward"), [module, *arguments], keywords
         )
 
     def _inline(

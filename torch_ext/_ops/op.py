@@ -1,0 +1,172 @@
+"""The record that describes an operator to the ladder, to autograd and to both front ends."""
+
+import copy
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from torch_ext._ops import layout
+
+Tensors = Sequence[Tensor | None]
+Kept = Sequence[Any]  # tensors, and None for those that a step has not kept
+
+# What a step can take on. A "prologue" is the norm before it and an "epilogue" the norm after it.
+# A norm that can be either is "pending".
+Part = Literal["activation", "residual", "gate", "prologue", "epilogue", "pending"]
+
+RECORDS: dict[str, type["Step"]] = {}
+
+
+class Fact(NamedTuple):
+    holds: bool
+    text: str
+    counts_as: str | None = None  # among the things that were fused
+
+
+class Flow:
+    """What passes from one step of a run to the next, forward or backward."""
+
+    __slots__ = "differentiates", "moments", "pending", "tensor"
+
+    def __init__(self, tensor: Tensor, differentiates: bool) -> None:
+        self.tensor, self.differentiates = tensor, differentiates
+        self.pending: Step | None = None  # a norm that `tensor` has yet to go through
+        self.moments: Tensor | None = None  # of `tensor`, for the norm that comes next
+
+
+class Step:
+    """A subclass is an operator's record. An instance is one call, without its input.
+
+    It is made for that call, and may note on itself whatever its backward needs, but for tensors.
+    """
+
+    name: str  # of the operator, in messages
+    differentiable: ClassVar[tuple[str, ...]] = ()  # the fields that can have a gradient
+    unbatched_rank: int | None = None  # of an input that is taken as a batch of one
+    is_stand_in = False  # for a stock call, whose dtypes and strides it must keep
+    has_absorbed = False  # stock calls around it
+
+    def __init_subclass__(cls) -> None:
+        RECORDS[cls.__name__] = cls
+
+    # The ladder
+
+    def as_op(self, input: Tensor, out: Tensor | None = None) -> Tensor:
+        """Shows the call to whatever is tracing it."""
+        return self.reference(input)
+
+    def check(self, input: Tensor) -> Tensor:
+        """Parses the arguments, or raises. Returns the input, which it may pad."""
+        return input
+
+    def takes(self, input: Tensor) -> bool:
+        """Whether the kernels do, on a device that they cover."""
+        return True
+
+    def reference(self, input: Tensor) -> Tensor:
+        """The same in stock operators, for other devices and for transforms."""
+        raise NotImplementedError
+
+    def cast(self, input: Tensor) -> Tensor:
+        """Applies autocast to the input, which it returns, and to its own tensors."""
+        return input
+
+    # The kernels
+
+    def tensors(self) -> Tensors:
+        return [getattr(self, name) for name in self.differentiable]
+
+    def forward(self, flow: Flow, following: "Step | None") -> Kept:
+        """Moves the flow on. Returns what backward needs: first the input, then `tensors()`."""
+        raise NotImplementedError
+
+    def forward_into(self, input: Tensor, out: Tensor) -> None:
+        raise NotImplementedError
+
+    def backward(self, flow: Flow, kept: Kept, needs: Sequence[bool], before: Kept) -> Tensors:
+        """Moves the flow back, and returns the gradients of `tensors()`.
+
+        `needs` is for the input and then for those, and `before` what the previous step kept.
+        """
+        raise NotImplementedError
+
+    def restore(self, kept: Kept, gradient: Tensor) -> Kept:
+        """The input and `tensors()`. Zeros stand for one that was not kept, as it acts linearly."""
+        return kept[: 1 + len(self.differentiable)]
+
+    def replay(self, input: Tensor, tensors: Tensors, kept: Kept) -> Tensor:
+        """The forward again, in stock operators and with no side effect, for higher derivatives."""
+        twin = copy.copy(self)
+        for name, tensor in zip(self.differentiable, tensors, strict=True):
+            setattr(twin, name, None if tensor is None else tensor.to(input.dtype))
+        return twin.reference(input)
+
+    # Fusion
+
+    def hosts(self) -> frozenset[Part]:
+        return frozenset()
+
+    def applies_norm(self, input: Tensor) -> bool:
+        """Whether a step that hosts a prologue can do so for this input."""
+        return False
+
+    def written(self) -> Tensors:
+        """The buffers that it updates."""
+        return ()
+
+    def describe(self) -> Sequence[Fact]:
+        """What it may have done besides its own work, once it has run."""
+        return ()
+
+    # Standing in for stock
+
+    layers: ClassVar[tuple[type[Module], ...]] = ()
+    functions: ClassVar[Mapping[object, Mapping[str, object]]] = {}  # with their defaults
+    pins_layout: ClassVar[bool] = False  # it gains more than a compiler's choice of layout would
+
+    @classmethod
+    def stands_for(cls, kind: type[Module]) -> bool:
+        """Whether it knows what this very class computes."""
+        return kind in cls.layers
+
+    @classmethod
+    def refusal(cls, layer: Any) -> str | None:
+        """Why it cannot stand in for a layer of such a class, as the layer is now."""
+        return None
+
+    @classmethod
+    def children_after(cls, layer: Module) -> Sequence[str]:
+        """Those that the layer's `forward` goes on to call, in order."""
+        return ()
+
+    @classmethod
+    def from_layer(cls, layer: Any) -> "Step":
+        raise NotImplementedError
+
+    @classmethod
+    def from_call(cls, function: str, arguments: Mapping[str, Any]) -> "Step":
+        """For one of `functions`, by its name."""
+        raise NotImplementedError
+
+    def accepts(self, input: Tensor) -> bool:
+        """Whether a call that a compiler has traced is one for our kernels."""
+        return True
+
+    def result_dtype(self, input: Tensor) -> torch.dtype:
+        """Of a step that hosts a residual, which must match it."""
+        return input.dtype
+
+    def is_left_to_compiler(self, input: Tensor) -> bool:
+        """Whether Inductor does better with this step, unless it is part of a longer run."""
+        return False
+
+    def has_usual_strides(self, input: Tensor) -> bool:
+        """Whether stock is known to lay its result out as we do."""
+        return layout.is_usual(input)
+
+    def probe(self) -> tuple["Step", Hashable]:
+        """A twin that has no side effect, and what else decides the strides of stock's result."""
+        return copy.copy(self), None

@@ -1,0 +1,69 @@
+"""Which record stands in for a stock layer, and if none does, why."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from torch_ext._ops import stand_in
+from torch_ext._ops.op import RECORDS, Step
+from torch_ext.nn._converted import CONVERSIONS, Layer
+
+StepMaker = Callable[[Module], Step | None]
+
+ATTACHMENT = "_call_impl"  # the instance attribute that accelerates a module
+
+
+def record_for(kind: type[Module]) -> type[Step] | None:
+    return next((record for record in RECORDS.values() if record.stands_for(kind)), None)
+
+
+def why_left(layer: Module) -> str | None:
+    """None if `accelerate` gives the layer our kernels."""
+    kind = type(layer)
+    known = ((base, record) for base in kind.__mro__ if (record := record_for(base)))
+    stock, record = next(known, (kind, None))
+    if record is None:
+        return "we have no kernel for it"
+    if refusal := record.refusal(layer):
+        return refusal
+    if torch.nn.utils.parametrize.is_parametrized(layer):
+        return "it is parametrized"
+    if kind is not stock and kind is not CONVERSIONS.get(stock):
+        return f"it is an unknown subclass of {stock.__name__}"
+    return (
+        "its forward was replaced"
+        if "forward" in vars(layer) or stand_in.is_patched(stock)
+        else None
+    )
+
+
+def _step_maker(kind: type[Module]) -> StepMaker | None:
+    if issubclass(kind, Layer):
+        return kind._step if kind in CONVERSIONS.values() else None  # type: ignore[return-value]
+    record = record_for(kind)
+    return record and functools.partial(stand_in.step_for, record=record, stock=kind)
+
+
+# From a class to what makes its layers' steps. That gives None for a layer that has changed beyond
+# what we follow.
+step_maker: Callable[..., StepMaker | None] = functools.lru_cache(256)(_step_maker)
+
+
+def own_forward(layer: Module, input: Tensor) -> Tensor:
+    """What stands in for the `forward` of a layer that keeps its class."""
+    make = step_maker(type(layer))
+    step = make(layer) if make else None
+    output = stand_in.call_for_stock(input, step)
+    if step is None or output is None:
+        return type(layer).forward(layer, input)  # type: ignore[no-any-return]
+    for name in step.children_after(layer):
+        output = getattr(layer, name)(output)
+    return output
+
+
+def layer_forward(layer: Module, input: Tensor) -> Tensor:
+    """The same as source to be read, so that the layer can fuse with its children."""
+    return own_forward(layer, input)

@@ -1,0 +1,63 @@
+"""Reading the calls in an FX graph, whichever front end made it."""
+
+from collections.abc import Container, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+# The function's arguments after its input, with their defaults.
+_ACTIVATIONS: dict[object, tuple[str, dict[str, object]]] = {
+    **dict.fromkeys([torch.relu, torch.relu_, "relu", "relu_"], ("relu", {})),
+    F.relu: ("relu", {"inplace": False}),
+    F.relu6: ("relu6", {"inplace": False}),
+    F.hardtanh: ("relu6", {"min_val": -1, "max_val": 1, "inplace": False}),
+    F.leaky_relu: ("leaky_relu", {"negative_slope": 0.01, "inplace": False}),
+    F.silu: ("silu", {"inplace": False}),
+    F.hardswish: ("hardswish", {"inplace": False}),
+    F.gelu: ("gelu", {"approximate": "none"}),
+}
+ACTIVATION_LAYERS: dict[type, str] = {
+    torch.nn.ReLU: "relu",
+    torch.nn.ReLU6: "relu6",
+    torch.nn.LeakyReLU: "leaky_relu",
+    torch.nn.SiLU: "silu",
+    torch.nn.Hardswish: "hardswish",
+    torch.nn.GELU: "gelu",
+}
+
+
+class Activation(NamedTuple):
+    name: str
+    negative_slope: float
+    is_in_place: bool
+
+
+def is_call(node: Node, targets: Container[object]) -> bool:
+    return node.op in ("call_function", "call_method") and node.target in targets
+
+
+def is_activation_function(value: object) -> bool:
+    return any(value is function for function in _ACTIVATIONS)
+
+
+def bind(node: Node, defaults: Mapping[str, object]) -> dict[str, Any] | None:
+    """A call's arguments after its input, by name; None if it has others."""
+    if not 0 < len(node.args) <= 1 + len(defaults) or not node.kwargs.keys() <= defaults.keys():
+        return None
+    return {**defaults, **dict(zip(defaults, node.args[1:], strict=False)), **node.kwargs}
+
+
+def activation_of(node: Node) -> Activation | None:
+    if not is_call(node, _ACTIVATIONS):
+        return None
+    name, defaults = _ACTIVATIONS[node.target]
+    given = bind(node, defaults)
+    if given is None or node.all_input_nodes != [node.args[0]]:
+        return None
+    limits = given.get("min_val", 0), given.get("max_val", 6)
+    if limits != (0, 6) or given.get("approximate", "none") != "none":
+        return None
+    is_in_place = given.get("inplace", False) or node.target in (torch.relu_, "relu_")
+    return Activation(name, float(given.get("negative_slope", 0.0)), bool(is_in_place))

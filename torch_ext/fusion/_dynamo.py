@@ -1,0 +1,127 @@
+"""The compile backend's front end: finds the steps in Dynamo's graph of any model."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Graph, GraphModule
+
+from torch_ext._library import covers
+from torch_ext._ops import dispatch, layout
+from torch_ext._ops.op import RECORDS, Step
+from torch_ext._ops.run import run
+from torch_ext.fusion import _fused, _patterns
+from torch_ext.fusion._calls import bind, is_call
+from torch_ext.fusion._matcher import Matcher, Site
+
+ExampleOf = Callable[[object], Tensor | None]
+Arguments = Sequence[tuple[str, object]]
+Parts = Sequence[tuple[tuple[str, str, Arguments], _fused.Changes]]  # record, function, arguments
+
+_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
+_PURE = torch.conv1d, torch.conv2d, F.max_pool2d, F.linear
+
+
+class _Call(NamedTuple):
+    function: str
+    arguments: Arguments
+
+
+def rewrite(module: GraphModule, example_of: ExampleOf) -> dict[str, object]:
+    """Changes the module, and the bodies of its checkpoints. Returns settings for Inductor."""
+    modules = [one for one in module.modules() if isinstance(one, GraphModule)]
+    found = [_sites_in(one.graph, example_of) for one in modules]
+    convolved = (node for one in modules for node in one.graph.nodes if node.target is torch.conv2d)
+    has_planes = any(_is_channels_first(example_of(node)) for node in convolved)
+
+    # Inductor turns a dense channels-first network channels-last, which gains more than our norms
+    # would, and would copy around each of them. With a depthwise convolution it does not.
+    samples = (site.sample for sites in found for site in sites)
+    if has_planes and not any(step.pins_layout or not step.is_stand_in for step in samples):
+        return {}
+    for one, sites in zip(modules, found, strict=True):
+        _fuse(one.graph, sites, example_of)
+        one.recompile()
+    return {"layout_optimization": False} if has_planes else {}
+
+
+def _sites_in(graph: Graph, example_of: ExampleOf) -> list[Site]:
+    records = {
+        function: one for one in RECORDS.values() for function in vars(one).get("functions", ())
+    }
+    sites = []
+    for node in graph.nodes:
+        record = records.get(node.target) if node.op == "call_function" else None
+        given = None if record is None else bind(node, record.functions[node.target])
+        input = example_of(node.args[0]) if given else None
+        if (
+            not (record and given)
+            or input is None
+            or input.dtype not in _DTYPES
+            or not covers(input)
+        ):
+            continue
+        examples: Any = torch.fx.node.map_arg(given, lambda one: one.meta.get("example_value"))
+        tensors = (
+            one for one in node.all_input_nodes if isinstance(one.meta.get("example_value"), Tensor)
+        )
+        step = record.from_call(node.target.__name__, examples)
+        step.is_stand_in = not isinstance(node.target, torch._ops.OpOverloadPacket)
+        if all(example_of(one) is not None for one in tensors) and step.accepts(input):
+            call = _Call(node.target.__name__, tuple(given.items()))
+            sites.append(Site(step, call, node.args[0], [node]))
+    return sites
+
+
+def _fuse(graph: Graph, sites: Sequence[Site], example_of: ExampleOf) -> None:
+    def is_left(steps: Sequence[Site]) -> bool:
+        input = example_of(steps[0].input)
+        return len(steps) == 1 and input is not None and steps[0].sample.is_left_to_compiler(input)
+
+    def call_for(steps: Sequence[Site]) -> tuple[object, ...]:
+        def source_of(site: Site) -> object:
+            return site.record.__name__, *site.source
+
+        arguments, result = _fused.arguments_for(steps, source_of), example_of(steps[-1].nodes[-1])
+        if is_left(steps):
+            return stock_run, *arguments[:2]
+        return fused_run, *arguments, result is not None and layout.is_channels_last(result)
+
+    matcher = Matcher(graph, sites, lambda node: is_call(node, _PURE))
+    runs = _patterns.match(matcher)
+    matcher.replace(
+        [one for one in runs if not (is_left(one) and one[0].sample.is_stand_in)], call_for
+    )
+
+
+def _is_channels_first(image: Tensor | None) -> bool:
+    if image is None or image.dim() != 4 or dispatch.is_known(image.size(2) * image.size(3) == 1):
+        return False
+    return not dispatch.is_known(image.size(1) == 1) and not layout.is_channels_last(image)
+
+
+def _steps_of(parts: Parts) -> list[Step]:
+    return [
+        _fused.changed(RECORDS[record].from_call(function, dict(arguments)), changes)
+        for (record, function, arguments), changes in parts
+    ]
+
+
+def fused_run(
+    input: Tensor, parts: Parts, sum: _fused.PlainSum | None, channels_last: bool
+) -> Tensor:
+    """Gives the memory format that was traced, on which a later `view` may rely."""
+    steps = _steps_of(parts)
+    output = run(input, steps) if sum is None else _fused.with_sum(run, input, steps[0], sum)
+    if layout.is_channels_last(output) == channels_last:
+        return output
+    return (
+        output.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else output.contiguous()
+    )
+
+
+def stock_run(input: Tensor, parts: Parts) -> Tensor:
+    (step,) = _steps_of(parts)
+    return step.reference(step.check(input))

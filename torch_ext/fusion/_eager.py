@@ -1,0 +1,131 @@
+"""`accelerate`'s front end: finds the steps in a graph that was read from a module's `forward`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from torch_ext._ops import dispatch, stand_in
+from torch_ext._ops.op import Step
+from torch_ext.fusion import _adapters, _calls, _fused, _patterns
+from torch_ext.fusion._matcher import Matcher, Site
+from torch_ext.fusion._programs import Function
+from torch_ext.fusion._source import effects
+from torch_ext.fusion._source.builder import Builder
+from torch_ext.fusion._source.frame import Rest
+from torch_ext.fusion._source.syntax import UnreadableError
+from torch_ext.nn._converted import Layer
+
+# Stock layers that write nothing but a new tensor, and those that are read to see what they are.
+_PURE = "Conv", "Linear", "MaxPool", "AvgPool", "AdaptiveAvgPool"
+_READ = *_calls.ACTIVATION_LAYERS, torch.nn.Hardtanh, torch.nn.Identity
+
+
+def fused_run(
+    input: Tensor, parts: Sequence[tuple[Step, _fused.Changes]], sum: _fused.PlainSum | None
+) -> Tensor:
+    steps = [_fused.changed(step, changes) for step, changes in parts]
+    return _run(input, steps) if sum is None else _fused.with_sum(_run, input, steps[0], sum)
+
+
+def _run(input: Tensor, steps: Sequence[Step]) -> Tensor:
+    for step in steps:
+        if dispatch.is_traced(input, *step.tensors()):  # such as a subclass among the weights
+            break
+    else:
+        return stand_in.run_for_stock(input, steps)
+    for step in steps:
+        input = step.as_op(input)
+    return input
+
+
+class Fuser:
+    """The reader's client for one graph."""
+
+    def __init__(self) -> None:
+        self._sites: dict[Node, Site] = {}
+
+    def is_served(self, layer: torch.nn.Module) -> bool:
+        """Whether `accelerate` gave our kernels to a layer that keeps its class."""
+        return _adapters.ATTACHMENT in vars(layer)
+
+    def read_layer(self, reader: Builder, layer: Node, input: object) -> object:
+        module, guards = layer.meta["value"], reader.guards
+        kind = type(module)
+        forward = guards.of_class(kind, "forward")
+        if _adapters.step_maker(kind) is not None:
+            is_attached = _adapters.ATTACHMENT in vars(module)
+            guards.require("({} in {}.__dict__) is {}", _adapters.ATTACHMENT, layer, is_attached)
+            is_ours = isinstance(module, Layer) and effects.is_known_function(forward)
+            if is_ours or self.is_served(module):
+                return self._read_step(reader, layer, input)
+        helper = (
+            guards.of_class(kind, "_conv_forward") if hasattr(kind, "_conv_forward") else forward
+        )
+        is_stock = kind.__module__.startswith("torch.nn.modules.") and kind not in _READ
+        if not is_stock or not all(map(effects.is_known_function, (forward, helper))):
+            return None
+        if guards.children(layer) or "_conv_forward" in vars(module):
+            return None
+        guards.require("'_conv_forward' not in {}.__dict__", layer)
+        return reader.emit_layer("forward", layer, input)
+
+    def read_call(
+        self,
+        reader: Builder,
+        callee: Node,
+        arguments: Sequence[object],
+        keywords: Mapping[str, object],
+    ) -> object:
+        function = callee.meta["value"]
+        if function is _adapters.own_forward and reader.is_plain(arguments[1]):
+            assert isinstance(arguments[0], Node)
+            return self._read_step(reader, arguments[0], arguments[1])
+        if not (_calls.is_activation_function(function) and effects.is_known_function(function)):
+            return None
+        options = {name: reader.folded(value) for name, value in keywords.items()}
+        folded = *arguments[:1], *map(reader.folded, arguments[1:])
+        return reader.emit(reader.guards.value_of(callee), *folded, **options)
+
+    def call_apart(self, function: FunctionType) -> Callable[..., object]:
+        return Function(function, type(self))
+
+    def fuse(self, reader: Builder, rest: Rest | None) -> None:
+        # Sites of an attempt that was taken back are no longer in the graph.
+        sites = [self._sites[node] for node in reader.graph.nodes if node in self._sites]
+        matcher = Matcher(reader.graph, sites, _is_pure)
+        runs = _patterns.match(matcher)
+        self.review(matcher, rest)
+
+        def source_of(site: Site) -> Node:
+            step, layer = site.source
+            if site.changes or site.sum or site.before or site in joined:
+                reader.guards.require("{}.hosts() == {}", step, site.sample.hosts())
+            is_own = site.record is type(site.sample)
+            return step if is_own else reader.guards.computed(site.record.from_layer, layer)
+
+        joined = {site.before for site in sites}
+        matcher.replace(runs, lambda run: (fused_run, *_fused.arguments_for(run, source_of)))
+
+    def review(self, matcher: Matcher, rest: Rest | None) -> None:
+        """Sees the runs before they are put in."""
+
+    def _read_step(self, reader: Builder, layer: Node, input: object) -> object:
+        module = layer.meta["value"]
+        make = _adapters.step_maker(type(module))
+        step = make and reader.guards.computed(make, layer)
+        if step is None or step.meta["value"] is None or not isinstance(input, Node):
+            raise UnreadableError("only stock code follows what has become of the layer")
+        result: object = reader.emit_layer(fused_run, input)
+        assert isinstance(result, Node)
+        self._sites[result] = Site(step.meta["value"], (step, layer), input, [result])
+        for name in step.meta["value"].children_after(module):
+            result = reader.call(reader.attribute(layer, name), [result], {})
+        return result
+
+
+def _is_pure(node: Node) -> bool:
+    is_layer = (node.op, node.target) == ("call_method", "forward")
+    return is_layer and type(node.all_input_nodes[0].meta["value"]).__name__.startswith(_PURE)

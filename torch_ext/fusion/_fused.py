@@ -1,0 +1,50 @@
+"""What a fused run becomes in the graph of either front end."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+
+from torch import Tensor
+
+from torch_ext._ops.activation import activation_code, stock_activation
+from torch_ext._ops.layout import is_channels_last
+from torch_ext._ops.op import Step
+from torch_ext.fusion._matcher import Site
+
+Changes = Iterable[tuple[str, object]]
+PlainSum = tuple[Tensor, bool, bool]  # a Sum, as a graph can hold it
+Run = Callable[[Tensor, Sequence[Step]], Tensor]
+
+
+def arguments_for(run: Sequence[Site], source_of: Callable[[Site], object]) -> tuple[object, ...]:
+    """The input, each step's source with its changes, and the sum."""
+    parts = tuple((source_of(site), tuple(site.changes.items())) for site in run)
+    return run[0].input, parts, run[-1].sum and tuple(run[-1].sum)
+
+
+def changed(step: Step, changes: Changes) -> Step:
+    if changes:
+        vars(step).update(changes, has_absorbed=True)
+    return step
+
+
+def with_sum(run: Run, input: Tensor, step: Step, sum: PlainSum) -> Tensor:
+    """A residual that broadcasts, or differs in dtype or format, is added by stock."""
+    (residual, is_in_place, comes_second), fields = sum, vars(step)
+    if (
+        type(residual) is type(input)
+        and isinstance(input, Tensor)
+        and (residual.shape, residual.device) == (input.shape, input.device)
+        and residual.dtype is step.result_dtype(input)
+        and (
+            residual.stride() == input.stride()
+            or is_channels_last(residual) == is_channels_last(input)
+        )
+    ):
+        fields["residual"] = residual
+        return run(input, (step,))
+    activation, fields["activation"] = fields["activation"], None
+    output, add = run(input, (step,)), operator.iadd if is_in_place else operator.add
+    output = add(output, residual) if comes_second else add(residual, output)
+    return stock_activation(
+        output, activation_code(step.name, activation), fields["negative_slope"]
+    )
