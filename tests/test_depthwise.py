@@ -312,8 +312,8 @@ kernel=nhwc_fma channels=64 across=32 strips=8 slots=17 blocks=255 warps=8 stage
 kernel=nhwc_fma channels=64 across=2 strips=8 slots=132 blocks=132 warps=8 stages=4 shared_bytes=84992 workspace_bytes=306240
 kernel=nchw_fma channels=4 images=3 bands=5 rows=3 slots=44 blocks=660 warps=4 stages=1 shared_bytes=24792 workspace_bytes=0
 kernel=nchw_fma channels=4 images=3 bands=3 rows=5 slots=44 blocks=660 warps=4 stages=1 shared_bytes=43600 workspace_bytes=102080
-kernel=thumbnails channels=16 images=8 slots=16 blocks=384 warps=8 stages=1 shared_bytes=57344 workspace_bytes=0
-kernel=thumbnails channels=16 images=8 slots=16 blocks=384 warps=8 stages=1 shared_bytes=114688 workspace_bytes=1228800
+kernel=nhwc_small_map_mma channels=16 images=8 slots=16 blocks=384 warps=8 stages=1 shared_bytes=57344 workspace_bytes=0
+kernel=nhwc_small_map_mma channels=16 images=8 slots=16 blocks=384 warps=8 stages=1 shared_bytes=114688 workspace_bytes=1228800
 kernel=nchw_mma channels=4 images=8 bands=1 rows=14 slots=5 blocks=480 warps=4 stages=1 shared_bytes=28880 workspace_bytes=0
 kernel=nchw_mma channels=4 images=8 bands=1 rows=14 slots=4 blocks=384 warps=4 stages=1 shared_bytes=42448 workspace_bytes=307200
 kernel=nhwc_mma channels=16 across=19 strips=16 slots=2 blocks=120 warps=16 stages=2 shared_bytes=65536 workspace_bytes=0

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -90,8 +91,11 @@ def test_func_transforms(case, device):
         )
         stacked = [torch.stack([leaf, leaf + 1]) for leaf in leaves]
         tangents = tuple(map(torch.ones_like, leaves))
+        with forward_ad.dual_level(), torch.no_grad():
+            dual = forward_ad.unpack_dual(call(*map(forward_ad.make_dual, leaves, tangents)))
         found.append(
             [
+                dual.tangent,
                 gradient(*leaves),
                 torch.func.vmap(gradient)(*stacked),
                 torch.func.jvp(call, leaves, tangents),

@@ -91,18 +91,18 @@ def test_plans():
     assert_expected_inline(
         "\n".join(lines),
         """\
-(13, 13) dilation 1 torch.bfloat16: bands, bands
-(13, 13) dilation 1 torch.float32: lattice, lattice
-(31, 31) dilation 1 torch.bfloat16: bands, bands
-(31, 31) dilation 1 torch.float32: lattice, lattice
-(51, 5) dilation 1 torch.bfloat16: bands, bands
-(51, 5) dilation 1 torch.float32: lattice, lattice
-(1, 11) dilation 1 torch.bfloat16: bands, lattice
-(1, 11) dilation 1 torch.float32: lattice, lattice
-(3, 3) dilation 6 torch.bfloat16: lattice, lattice
-(3, 3) dilation 6 torch.float32: lattice, lattice
-(4,) dilation 1 torch.bfloat16: conv1d_fma, lattice
-(4,) dilation 1 torch.float32: conv1d_fma, lattice
-(31,) dilation 1 torch.bfloat16: conv1d_mma, lattice
-(31,) dilation 1 torch.float32: conv1d_fma, lattice""",
+(13, 13) dilation 1 torch.bfloat16: toeplitz_mma, toeplitz_mma
+(13, 13) dilation 1 torch.float32: direct_stride1, direct_stride1
+(31, 31) dilation 1 torch.bfloat16: toeplitz_mma, toeplitz_mma
+(31, 31) dilation 1 torch.float32: direct_stride1, direct_stride1
+(51, 5) dilation 1 torch.bfloat16: toeplitz_mma, toeplitz_mma
+(51, 5) dilation 1 torch.float32: direct_stride1, direct_stride1
+(1, 11) dilation 1 torch.bfloat16: toeplitz_mma, direct_stride1
+(1, 11) dilation 1 torch.float32: direct_stride1, direct_stride1
+(3, 3) dilation 6 torch.bfloat16: direct_stride1, direct_stride1
+(3, 3) dilation 6 torch.float32: direct_stride1, direct_stride1
+(4,) dilation 1 torch.bfloat16: conv1d_fma, direct_stride1
+(4,) dilation 1 torch.float32: conv1d_fma, direct_stride1
+(31,) dilation 1 torch.bfloat16: conv1d_mma, direct_stride1
+(31,) dilation 1 torch.float32: conv1d_fma, direct_stride1""",
     )

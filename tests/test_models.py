@@ -77,7 +77,7 @@ FUSED = {
     "regnet": (0, 13, 0),
     "ghostnet": (20, 8, 16),
     "mixnet": (2, 13, 0),
-    "rexnet": (7, 10, 2),
+    "rexnet": (7, 5, 2),
     "mobilevit": (7, 9, 18),
     "torchvision_mobilenet_v2": (16, 0, 0),
     "torchvision_mobilenet_v3": (11, 10, 0),
@@ -87,7 +87,7 @@ FUSED = {
     "torchvision_densenet": (0, 1, 0),
     "transformers_resnet": (0, 0, 0),
     "transformers_mobilenet_v2": (8, 0, 10),
-    "transformers_conformer": (0, 11, 14),
+    "transformers_conformer": (0, 11, 12),
 }
 
 

@@ -107,12 +107,12 @@ def test_plans():
     assert_expected_inline(
         "\n".join(lines),
         """\
-(1, 180, 14, 14) stride 196: points 180x7, small 180x2
-(1, 180, 14, 14) stride 1: points 156x8, small 45x7
-(1, 24, 56, 56) stride 3136: points 312x8, small 192x4
-(1, 24, 56, 56) stride 1: points 392x8, small 48x8
+(1, 180, 14, 14) stride 196: direct_square 180x7, small 180x2
+(1, 180, 14, 14) stride 1: direct_square 156x8, small 45x7
+(1, 24, 56, 56) stride 3136: direct_square 312x8, small 192x4
+(1, 24, 56, 56) stride 1: direct_square 392x8, small 48x8
 (8, 57, 28, 28) stride 784: nchw_mma 456x4, small 114x16
-(8, 57, 28, 28) stride 1: points 528x8, small 64x16
+(8, 57, 28, 28) stride 1: direct_square 528x8, small 64x16
 (64, 57, 28, 28) stride 784: nchw_mma 627x4, planes 114x16
-(64, 57, 28, 28) stride 1: points 528x8, pixels 132x16""",
+(64, 57, 28, 28) stride 1: direct_square 528x8, pixels 132x16""",
     )

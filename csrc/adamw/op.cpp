@@ -9,7 +9,7 @@ namespace {
 
 using Tensors = std::vector<Tensor>;
 
-// A group's entries in the op's `numbers` and `options`. torch_ext/_ops/adamw.py writes them.
+// A group's entries in the op's `numbers` and `options`. _ops/adamw_step.py writes them.
 struct GroupNumbers {
   double lr, beta1, beta2, eps, weight_decay;
 };

@@ -62,7 +62,7 @@ struct Problem {
   HOST_DEVICE bool reduces() const { return !imported && (training || grad_weight || grad_bias); }
   HOST_DEVICE bool applies() const { return output || grad_input || grad_residual; }
 
-  // Room for either device's order. _mask_bytes in torch_ext/_ops/batch_norm.py is the same rule.
+  // Room for either device's order. torch_ext/_ops/batch_norm_kernels.py has the same rule.
   HOST_DEVICE int64_t mask_pitch() const {
     return channels_last() ? ceil_div(channels, 8) : plane / 8 + 2;
   }

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
 from torch_ext import _compile_cache, _library  # noqa: F401  (loading declares the kernel ops)
@@ -17,7 +18,7 @@ _REGISTRY = torch.library.Library("torch_ext", "FRAGMENT")
 _AFFINE = {"weight", "bias"}
 AUTOCAST_SOURCES = (torch.float32, torch.float16, torch.bfloat16)
 
-in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+_in_functorch: Callable[[], bool] = torch._C._are_functorch_transforms_active
 _is_compiling: Callable[[], bool] = torch.compiler.is_compiling
 _has_torch_function: Callable[[Any], bool] = torch.overrides.has_torch_function
 _is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
@@ -65,6 +66,11 @@ def kernel_op(public_name: str, name: str, fake: Callable[..., Any]) -> Callable
             raise
 
     return call
+
+
+def in_func_transform() -> bool:
+    """Of `torch.func`, or forward-mode differentiation."""
+    return _in_functorch() or forward_ad._current_level >= 0
 
 
 def is_traced(*tensors: object) -> bool:
