@@ -4,6 +4,7 @@ Preparing is mostly the host's work, compiling and cuDNN's search, and takes far
 """
 
 import contextlib
+import gc
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -14,12 +15,14 @@ import torch
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+_FEW = 8
 
 
 @dataclass
 class Turns:
     lock: Any
     barrier: Any
+    seats: Any
 
     def wait_for_all(self) -> None:
         self.barrier.wait()
@@ -37,6 +40,14 @@ class Turns:
             yield
             torch.cuda.empty_cache()
 
+    @contextlib.contextmanager
+    def among_few(self) -> Iterator[None]:
+        """For work that needs more memory than all could have at once."""
+        with self.seats:
+            yield
+            gc.collect()
+            torch.cuda.empty_cache()
+
 
 def run(
     work: Callable[[Job, Turns], Result], jobs: Sequence[Job], at_once: int
@@ -44,7 +55,7 @@ def run(
     context = multiprocessing.get_context("spawn")
     for wave in (jobs[first : first + at_once] for first in range(0, len(jobs), at_once)):
         with context.Manager() as manager, ProcessPoolExecutor(len(wave), context) as pool:
-            turns = Turns(manager.Lock(), manager.Barrier(len(wave)))
+            turns = Turns(manager.Lock(), manager.Barrier(len(wave)), manager.Semaphore(_FEW))
             futures = [pool.submit(work, job, turns) for job in wave]
             for future in as_completed(futures):
                 if future.exception():

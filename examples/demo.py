@@ -72,7 +72,7 @@ def batches(
 
 def peak_mebibytes(device: str) -> float:
     if device == "cuda":
-        return torch.cuda.max_memory_allocated() / 2**20
+        return torch.cuda.max_memory_reserved() / 2**20
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
 
 
@@ -85,7 +85,7 @@ def train(name: str, arguments: argparse.Namespace) -> dict[str, float]:
     model = timm.create_model(arguments.model, num_classes=classes)
     model.to(arguments.device, memory_format=torch.channels_last)
     if name == "accelerated":
-        torch_ext.accelerate(model)
+        torch_ext.accelerate(model, cuda_graphs=True)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, arguments.steps + 1)
     autocast = torch.autocast(arguments.device, torch.bfloat16, enabled=arguments.device == "cuda")
@@ -103,7 +103,8 @@ def train(name: str, arguments: argparse.Namespace) -> dict[str, float]:
         times.append(time.perf_counter() - start)
         schedule.step()
         if len(times) == 1 and arguments.device == "cuda":
-            torch.cuda.reset_peak_memory_stats()  # forget cuDNN's trial workspaces
+            torch.cuda.empty_cache()  # forget cuDNN's trial workspaces
+            torch.cuda.reset_peak_memory_stats()
         if sys.stdout.isatty() or len(times) % 25 == 0:
             progress = f"{name:<12} step {len(times)}/{arguments.steps}  loss {losses[-1]:.3f} "
             print(progress, end="\r" if sys.stdout.isatty() else "\n", flush=True)

@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torch_ext  # noqa: F401  (it declares the ops)
+from tests import replay_stand_in
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
@@ -37,6 +38,15 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def place(device, monkeypatch):
+    """A device that replays graphs."""
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    if device == "cpu":
+        replay_stand_in.install(monkeypatch)
+    return device
 
 
 @pytest.fixture

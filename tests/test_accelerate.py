@@ -155,7 +155,8 @@ def test_bench_command():
     command = "-m torch_ext bench test_efficientnet --batch 2 --size 32 --device cpu --no-compile"
     run = subprocess.run([sys.executable, *command.split()], capture_output=True, text=True)
     assert "[2/2] timing accelerate" in run.stderr
-    assert [line[:11] for line in run.stdout.splitlines()[2:]] == ["stock eager", "accelerate "]
+    assert [line[:11] for line in run.stdout.splitlines()[3:]] == ["stock eager", "accelerate "]
+    assert "also swap PyTorch's fused AdamW for ours" in run.stdout
 
 
 def test_error_message():

@@ -130,12 +130,10 @@ def test_true_reasons_for_what_is_not_fused(explained):
 Not read: forward at test_explain.py:LINE, because it is decorated, or shares variables with another function
 norm             BatchNorm2d  ours (cpu)
 relu             ReLU         left: it is called by code that we do not read
-Not read: forward at test_explain.py:LINE, because its source is missing, or has changed since it was imported
 norm   BatchNorm2d  ours (cpu)
-relu   ReLU         left: it is called by code that we do not read
-Not read: forward at test_explain.py:LINE, because its source is missing, or has changed since it was imported
+relu   ReLU         left: what comes before it ran as stock, as a sum that broadcasts does
 norm             BatchNorm2d  ours (cpu)
-relu             ReLU         left: it is called by code that we do not read
+relu             ReLU         left: its input has another reader
 Not read: forward at test_blocks.py:LINE, because it is a kind of statement that we leave to Python
 norm   BatchNorm2d  ours (cpu)
 relu   ReLU         did not run""",

@@ -173,7 +173,7 @@ def assert_errs_as_stock(ours, stock, exact):
     sizes, theirs = {name: exact[name].double().norm().item() for name in exact}, errors(stock)
     usual = statistics.median(theirs[name] / sizes[name] for name in exact if sizes[name])
     for name, error in errors(ours).items():
-        assert error <= 4 * max(theirs[name], usual * sizes[name]) + 0.015 * sizes[name], name
+        assert error <= max(4 * theirs[name], max(4 * usual, 0.015) * sizes[name]), name
 
 
 def test_pretrained_model_predicts_the_same(device):

@@ -77,7 +77,7 @@ torch_ext::depthwise_conv1d.padding(Tensor input, Tensor weight, Tensor? bias=No
 torch_ext::depthwise_conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, int[2] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext::depthwise_conv2d.padding(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, str padding="valid", int[2] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext::depthwise_conv2d_glu(Tensor input, Tensor weight, Tensor? bias=None, int[2] padding=1, *, str? input_activation=None, str? gate="silu", bool interleaved=False, float negative_slope=0.01) -> Tensor
-torch_ext.accelerate(model, *, keep_classes=False)
+torch_ext.accelerate(model, *, cuda_graphs=False, keep_classes=False)
 torch_ext.dtypes
 torch_ext.explain(model, *inputs, **keywords)
 torch_ext.functional

@@ -50,7 +50,7 @@ def _main() -> int:
     explain = commands.add_parser("explain", help=summary, description=summary)
     _workload.add_arguments(explain)
     explain.set_defaults(run=_explain)
-    summary = "time a timm or torchvision model: stock, compiled and ours"
+    summary = "time a model's step: stock, compiled and ours"
     bench = commands.add_parser("bench", help=summary, description=summary)
     _bench.add_arguments(bench)
     bench.set_defaults(run=_bench.main)

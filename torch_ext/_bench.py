@@ -7,24 +7,45 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 import torch_ext
 from torch_ext import _workload
 from torch_ext._workload import Workload
 
 CONTENDERS = "eager", "accelerate", "compile", "backend"
-_TITLES = "stock eager", "accelerate", "torch.compile", 'backend="torch_ext"'
+_FIRST_STEPS = 4  # by the end of which every contender has its graphs
+
+
+class _Row(NamedTuple):
+    title: str
+    contender: str
+    replays: bool
+
+
+_GPU_ROWS = (
+    _Row("stock eager", "eager", False),
+    _Row("accelerate", "accelerate", False),
+    _Row("accelerate, cuda_graphs", "accelerate", True),
+    _Row("torch.compile, reduce-overhead", "compile", True),
+    _Row("our backend, reduce-overhead", "backend", True),
+)
+_CPU_ROWS = (
+    *_GPU_ROWS[:2],
+    _Row("torch.compile", "compile", False),
+    _Row("our backend", "backend", False),
+)
 
 
 class Step:
     """One contender's step, with AdamW if it trains, and under bf16 autocast on a GPU."""
 
-    def __init__(self, workload: Workload, contender: str) -> None:
+    def __init__(self, workload: Workload, contender: str, replays: bool = False) -> None:
         torch.manual_seed(0)
         self._is_cuda, self._infers = workload.device == "cuda", workload.infers
         model, self._images = workload.create()
@@ -34,21 +55,28 @@ class Step:
             torch_ext.optim.AdamW if contender in ("accelerate", "backend") else torch.optim.AdamW
         )
         self._optimizer = kind(model.parameters(), lr=1e-4, fused=True, capturable=self._is_cuda)
-        self._model: Any = torch_ext.accelerate(model) if contender == "accelerate" else model
-        if contender == "backend":
+        self._model: Any = model
+        mode = "reduce-overhead" if replays else None
+        if contender == "accelerate":
+            torch_ext.accelerate(model, cuda_graphs=replays)
+        elif contender == "backend":
             from torch_ext.fusion.backend import (
                 backend,  # by name it would need an installed package
             )
 
-            self._model = torch.compile(model, backend=backend, dynamic=False)
+            self._model = torch.compile(model, backend=backend, dynamic=False, mode=mode)
         elif contender == "compile":
-            self._model = torch.compile(model, dynamic=False)
+            self._model = torch.compile(model, dynamic=False, mode=mode)
 
     def __call__(self) -> Tensor:
         """Returns the logits."""
         with torch.set_grad_enabled(not self._infers):
             logits = self.logits()
-            loss = F.cross_entropy(logits.float(), self._labels)
+            is_classifier = logits.dim() == 2 and logits.shape[0] == len(self._labels)
+            if is_classifier and logits.shape[1] > 1:
+                loss = F.cross_entropy(logits.float(), self._labels)
+            else:
+                loss = logits.float().square().mean()
         if not self._infers:
             loss.backward()
             self._optimizer.step()
@@ -57,8 +85,18 @@ class Step:
 
     def logits(self, autocasts: bool = True) -> Tensor:
         with self._autocast() if autocasts else contextlib.nullcontext():
-            logits: Tensor = self._model(self._images)
+            outputs = pytree.tree_leaves(self._model(self._images))
+        logits: Tensor = next(output for output in outputs if isinstance(output, Tensor))
         return logits
+
+    def start(self) -> float:
+        """Seconds to the first fast step."""
+        self._wait()
+        start = time.perf_counter()
+        for _ in range(_FIRST_STEPS):
+            self()
+        self._wait()
+        return time.perf_counter() - start
 
     def wall_time(self, seconds: float = 0.15) -> float:
         """Milliseconds a step, over about `seconds`."""
@@ -72,12 +110,25 @@ class Step:
 
     def peak_memory(self) -> float:
         """GiB on a GPU, not counting what other steps keep there."""
-        state = (value for own in self._optimizer.state.values() for value in own.values())
-        kept = self._images, *self._model.parameters(), *self._model.buffers(), *state
-        others = torch.cuda.memory_allocated() - sum(tensor.nbytes for tensor in kept)
+        others = torch.cuda.memory_allocated() - self._kept_bytes()
         torch.cuda.reset_peak_memory_stats()
         self()
         return float(torch.cuda.max_memory_allocated() - others) / 2**30
+
+    def reserved_memory(self, evaluates: bool = False, idle: int | None = None) -> float:
+        """GiB, over the `idle` bytes that the process had reserved before this one's steps."""
+        if idle is None:
+            torch.cuda.empty_cache()
+            idle = torch.cuda.memory_reserved()
+        self()
+        if evaluates:
+            self._model.eval()
+            with torch.no_grad():
+                for _ in range(_FIRST_STEPS):
+                    self.logits()
+            self._model.train()
+        self()
+        return float(torch.cuda.memory_reserved() - idle + self._kept_bytes()) / 2**30
 
     def device_time(self) -> float:
         """Median milliseconds for a replay of the step as a CUDA graph."""
@@ -92,6 +143,11 @@ class Step:
             event.record()
         self._wait()
         return float(statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])))
+
+    def _kept_bytes(self) -> int:
+        state = (value for own in self._optimizer.state.values() for value in own.values())
+        kept = self._images, *self._model.parameters(), *self._model.buffers(), *state
+        return sum(tensor.nbytes for tensor in kept)
 
     def _wait(self) -> None:
         if self._is_cuda:
@@ -122,14 +178,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     workload = Workload.of(arguments)
     device, batch = workload.device, workload.batch
-    contenders = CONTENDERS[:2] if arguments.no_compile else CONTENDERS
+    wanted = CONTENDERS[:2] if arguments.no_compile else CONTENDERS
+    chosen = [
+        row for row in (_GPU_ROWS if device == "cuda" else _CPU_ROWS) if row.contender in wanted
+    ]
     rows: dict[str, dict[str, float]] = {}
-    for number, (contender, title) in enumerate(zip(contenders, _TITLES, strict=False), 1):
-        doing = "compiling and timing" if number > 2 else "timing"
-        print(f"[{number}/{len(contenders)}] {doing} {title}", file=sys.stderr, flush=True)
-        gc.collect()
-        with _workload.failing_politely(workload), timing_on(device):
-            rows[title] = measure(Step(workload, contender), device)
+    with _workload.failing_politely(workload), timing_on(device):
+        Step(workload, "eager")()  # cuDNN chooses its kernels, for all contenders
+        for number, row in enumerate(chosen, 1):
+            doing = "compiling and timing" if row.contender in CONTENDERS[2:] else "timing"
+            print(f"[{number}/{len(chosen)}] {doing} {row.title}", file=sys.stderr, flush=True)
+            rows[row.title] = _measure_row(workload, row)
 
     hardware = (
         torch.cuda.get_device_name()
@@ -138,9 +197,20 @@ def main(arguments: argparse.Namespace) -> int:
     )
     task = "inference" if workload.infers else "training"
     print(f"{workload.model}, {task}, batch {batch}, {hardware}")
-    stock = rows[_TITLES[0]]
-    print(" " * 20 + "".join(f"{column:>11}" for column in (*stock, "speed-up")))
+    if not workload.infers:
+        print("The rows of accelerate and our backend also swap PyTorch's fused AdamW for ours.")
+    stock, width = rows[chosen[0].title], max(map(len, rows))
+    print(" " * width + "".join(f"{column:>11}" for column in (*stock, "speed-up")))
     for title, figures in rows.items():
-        cells = "".join(f"{value:11.2f}" for value in figures.values())
-        print(f"{title:<20}{cells}{stock['wall ms'] / figures['wall ms']:10.2f}x")
+        cells = (f"{figures[name]:11.2f}" if name in figures else f"{'-':>11}" for name in stock)
+        print(f"{title:<{width}}{''.join(cells)}{stock['wall ms'] / figures['wall ms']:10.2f}x")
     return 0
+
+
+def _measure_row(workload: Workload, row: _Row) -> dict[str, float]:
+    gc.collect()
+    step = Step(workload, row.contender, row.replays)
+    figures = {"start s": step.start(), "wall ms": min(step.wall_time() for _ in range(2))}
+    if workload.device == "cuda" and not row.replays:  # a graph's memory and time do not show here
+        figures |= {"peak GiB": step.peak_memory(), "device ms": step.device_time()}
+    return figures

@@ -9,12 +9,13 @@ from torch.nn import Module
 
 from torch_ext.fusion import _adapters, layers
 from torch_ext.fusion._attachment import attach, attachment_of, can_attach
+from torch_ext.fusion._replay.replayer import attach_replayers
 from torch_ext.nn._converted import CONVERSIONS, Layer
 
 Model = TypeVar("Model", bound=Module)
 
 
-def accelerate(model: Model, *, keep_classes: bool = False) -> Model:
+def accelerate(model: Model, *, cuda_graphs: bool = False, keep_classes: bool = False) -> Model:
     """Gives the model's depthwise convolutions, norms and average pools our kernels; returns it.
 
     They are fused with each other, and with the residuals and activations beside them, wherever a
@@ -22,16 +23,19 @@ def accelerate(model: Model, *, keep_classes: bool = False) -> Model:
     hooks, state-dict keys and sharing are kept.
 
     Args:
+        cuda_graphs: after three normal calls of a kind, replays forward and backward as CUDA
+            graphs, which spares the host nearly all its work.
         keep_classes: leaves every layer its class, for tools that go by it. Otherwise the layers of
             `torch.nn` become those of `torch_ext.nn`.
     """
     expect_model("accelerate", model)
-    if type(keep_classes) is not bool:
-        raise TypeError(
-            f"torch_ext.accelerate: expected keep_classes to be True or False, got {keep_classes!r}"
-        )
+    for name, flag in {"cuda_graphs": cuda_graphs, "keep_classes": keep_classes}.items():
+        if type(flag) is not bool:
+            raise TypeError(
+                f"torch_ext.accelerate: expected {name} to be True or False, got {flag!r}"
+            )
     modules = list(served(model))
-    if not modules:
+    if not (modules or cuda_graphs):
         warnings.warn(
             f"torch_ext.accelerate found no layer to speed up in {type(model).__name__}. "
             "torch_ext.explain(model, *inputs) says why.",
@@ -42,6 +46,8 @@ def accelerate(model: Model, *, keep_classes: bool = False) -> Model:
             _convert(module)
         elif not isinstance(module, Layer):
             _attach(module, keep_classes)
+    if cuda_graphs:
+        attach_replayers(model)
     return model
 
 

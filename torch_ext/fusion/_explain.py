@@ -20,6 +20,7 @@ from torch_ext.fusion._attachment import Attachment, attach, can_attach
 from torch_ext.fusion._eager import Fuser
 from torch_ext.fusion._matcher import Matcher
 from torch_ext.fusion._programs import Function
+from torch_ext.fusion._replay import replayer
 from torch_ext.fusion._report import Log
 from torch_ext.fusion._source import effects, reader
 from torch_ext.fusion._source.frame import Rest
@@ -36,7 +37,7 @@ def explain(model: Module, *inputs: object, **keywords: object) -> None:
     log = Log(expect_model("explain", model))
     with _undone(model), _watched(model, log):
         model(*inputs, **keywords)
-    print(log.report())
+    print(log.report(replayer.describe(model)))
 
 
 @contextlib.contextmanager

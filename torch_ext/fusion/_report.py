@@ -43,7 +43,7 @@ class Log:
         self._reasons[layer] = reason
         self._verdicts[layer][f"left: {reason}"] = None
 
-    def report(self) -> str:
+    def report(self, replays: Iterable[str]) -> str:
         layers = {
             name or "(model)": layer
             for name, layer in self.model.named_modules()
@@ -65,6 +65,7 @@ class Log:
             ),
         ]
         lines += (f"Not read: {place}, because {why}" for place, why in self.unread.items())
+        lines += replays
 
         rows: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
         for name, layer in layers.items():

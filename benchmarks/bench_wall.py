@@ -1,0 +1,105 @@
+"""Wall time of training steps: stock, torch.compile's CUDA graphs, and ours with `cuda_graphs`."""
+
+import dataclasses
+import gc
+import re
+import statistics
+from typing import NamedTuple
+
+import torch
+
+from benchmarks import report, turns
+from benchmarks.bench_models import verify
+from torch_ext._bench import Step, timing_on
+from torch_ext._workload import Workload
+
+COMPILED = "mobilenetv2_100", "efficientnet_b0", "mobilenetv3_large_100", "resnet50"
+COMPILED += "convnext_tiny", "convnextv2_nano"
+OTHERS = "mobilenetv4_conv_medium", "tf_efficientnetv2_s", "densenet121", "regnety_016"
+OTHERS += "mobilevit_s", "torchvision.models:efficientnet_b0"
+BATCHES = 32, 128
+
+
+class Job(NamedTuple):
+    workload: Workload
+    compiles: bool
+
+
+def run_job(job: Job, turn: turns.Turns) -> report.Record:
+    workload = job.workload
+    record: report.Record = {"model": workload.model, "batch": workload.batch}
+    with timing_on("cuda"):
+        with turn.preparing():
+            steps = {"stock": Step(workload, "eager"), "no graphs": Step(workload, "accelerate")}
+            with turn.among_few():  # cuDNN chooses its kernels, for all contenders
+                torch.backends.cudnn.benchmark = False
+                tiny = Step(dataclasses.replace(workload, batch=2), "eager")
+                tiny()
+                torch.backends.cudnn.benchmark = True
+                for step in steps.values():
+                    step()
+                check_replay(workload)
+            if job.compiles:
+                steps["compiled"] = Step(workload, "compile", replays=True)
+                record["start s, compiled"] = steps["compiled"].start()
+            steps["ours"] = Step(workload, "accelerate", replays=True)
+        with turn.alone():
+            record |= time_in_turn(steps, tiny)
+            del steps
+            gc.collect()
+    return report.show_progress(record)
+
+
+def check_replay(workload: Workload) -> None:
+    """The logits of a replayed forward, with the same weights and the same dropout as stock's."""
+
+    def logits(step: Step, calls: int = 1, autocasts: bool = True) -> torch.Tensor:
+        for _ in range(calls):
+            torch.manual_seed(0)
+            found = step.logits(autocasts)
+        return found
+
+    with torch.no_grad():
+        stock, ours = Step(workload, "eager"), Step(workload, "accelerate", replays=True)
+        verify(str(workload), logits(ours, 5), logits(stock), logits(stock, autocasts=False))
+
+
+def time_in_turn(steps: dict[str, Step], tiny: Step) -> report.Record:
+    without = steps["no graphs"].reserved_memory(evaluates=True)
+    torch.cuda.empty_cache()
+    idle = torch.cuda.memory_reserved()
+    start = steps["ours"].start()
+    reserved = steps["ours"].reserved_memory(evaluates=True, idle=idle)
+    times: dict[str, list[float]] = {name: [] for name in (*steps, "stock at batch 2")}
+    for name, step in [*steps.items(), ("stock at batch 2", tiny)] * 3:
+        step()  # to refill the allocator's cache
+        times[name].append(step.wall_time(0.08))
+    wall = {name: statistics.median(own) for name, own in times.items()}
+    record: report.Record = {f"ms, {name}": value for name, value in wall.items()}
+    record |= {"device ms, ours": steps["no graphs"].device_time(), "start s, ours": start}
+    record |= {"GiB, no graphs": without, "GiB, ours": reserved}
+    peers = wall.keys() & {"stock", "compiled"}
+    return record | {f"vs {name}": wall[name] / wall["ours"] for name in sorted(peers)[::-1]}
+
+
+def main() -> None:
+    arguments = report.parse_arguments(__doc__, jobs="processes at once, each with a model")
+    if arguments.device != "cuda":
+        print("CUDA graphs need a GPU; bench_models has the wall times of a CPU.")
+        return
+    jobs = [
+        Job(Workload(name, batch, "cuda"), name in COMPILED and not arguments.no_compile)
+        for name in (*COMPILED, *OTHERS)
+        for batch in BATCHES
+        if re.search(arguments.only, f"{name} {batch}")
+    ]
+    records = list(turns.run(run_job, jobs, arguments.jobs))
+    groups = ({"batch": record["batch"], "vs stock": record["vs stock"]} for record in records)
+    tables = {"Summary": report.geometric_means(groups, "batch")}
+    for batch in BATCHES:
+        tables[f"Batch {batch}"] = [record for record in records if record["batch"] == batch]
+    report.publish("wall", arguments, tables)
+
+
+if __name__ == "__main__":
+    main()
