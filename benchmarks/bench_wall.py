@@ -35,10 +35,11 @@ def run_job(job: Job, turn: turns.Turns) -> report.Record:
                 torch.backends.cudnn.benchmark = False
                 tiny = Step(dataclasses.replace(workload, batch=2), "eager")
                 tiny()
+                check_replay(dataclasses.replace(workload, batch=8))
                 torch.backends.cudnn.benchmark = True
                 for step in steps.values():
                     step()
-                check_replay(workload)
+            print("cuDNN is ready:", workload.model, workload.batch, flush=True)
             if job.compiles:
                 steps["compiled"] = Step(workload, "compile", replays=True)
                 record["start s, compiled"] = steps["compiled"].start()

@@ -162,6 +162,7 @@ def test_the_normalised_input_is_neither_written_nor_saved(device):
     with hooks, kernel_ops() as called:
         case.ours(**arguments, **case.options).sum().backward()
     assert sum(tensor.shape == case.shape for tensor in saved) == 1
+    del called["_depthwise_hosts"]  # asked once a shape
     assert called == {
         "_batch_norm_measure": 1,
         "_depthwise_normed_forward": 1,

@@ -295,7 +295,7 @@ def test_flop_counter(keep_classes, device):
 
 def test_a_default_device_is_no_tracer(device):
     ours, stock = (model.to(device) for model in pair(two_blocks))
-    x = image().to(device)
+    x = image().to(device).contiguous()  # cuDNN has no other layout for float64
     with torch.device(device), stock_ops() as left:
         found = ours(x)
     torch.testing.assert_close(found, stock(x))
@@ -319,8 +319,9 @@ def test_a_converted_layer_gives_stocks_strides(rank, dtype, keep_classes, devic
         ours, stock = (model.to(device, dtype) for model in both(make, keep_classes))
         for name, layout in LAYOUTS.items():
             x = layout(noise(2, 8, *[6] * rank, seed=0).to(device, dtype))
+            aligned = x.as_strided(x.shape, x.stride(), 0)  # or cuDNN may crash
             with kernel_ops() as called:
-                assert ours(x).stride() == stock(x).stride(), (stock, name)
+                assert ours(x).stride() == stock(aligned).stride(), (stock, name)
             assert called
 
 

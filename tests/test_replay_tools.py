@@ -13,7 +13,7 @@ from torchvision.models.detection.backbone_utils import BackboneWithFPN
 import torch_ext
 from tests.replay_helpers import STEPS, Net, assert_same, gradients, images, replays, train
 
-pytestmark = pytest.mark.filterwarnings("error:torch_ext", "error:.*AccumulateGrad")
+pytestmark = pytest.mark.filterwarnings("error:.*is not replayed", "error:.*AccumulateGrad")
 
 
 def detection_backbone():
@@ -46,7 +46,6 @@ MODELS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:torch_ext.accelerate found no layer")
 @pytest.mark.parametrize("name", MODELS)
 def test_models(name, place):
     assert replays(assert_same(on_pictures, place, MODELS[name], 1e-4)) == STEPS - 3
@@ -57,7 +56,7 @@ def test_a_model_that_copies_from_the_host():
     make = functools.partial(timm.create_model, "edgenext_xx_small")
     with pytest.warns(UserWarning, match="copies from the host in forward at edgenext.py"):
         model = assert_same(functools.partial(on_pictures, steps=16), "cuda", make, 1e-4)
-    assert replays(model.stages[0]) and replays(model.stages[2].blocks[0]) and not replays(model)
+    assert replays(model.stages[0]) and replays(model.stages[2]) and not replays(model)
 
 
 def test_a_gradient_scaler(place):

@@ -224,7 +224,7 @@ class Norm(Step):
             flow.tensor, statistics, mask = kernels.train(
                 *tensors, self.num_batches_tracked, moments, *self._averaging(), *settings
             )
-            torch.autograd.graph.increment_version(self.written())
+            torch._C._increment_version(self.written())
         else:
             flow.tensor, statistics, mask = kernels.infer(*tensors, *settings)
         residual = residual if self.code and not masks else None
@@ -237,7 +237,7 @@ class Norm(Step):
         statistics: Tensor = kernels.measure(
             input, self.weight, self.bias, *buffers, *settings, moments
         )
-        torch.autograd.graph.increment_version(self.written())
+        torch._C._increment_version(self.written())
         return statistics
 
     def _averaging(self) -> tuple[bool, float]:

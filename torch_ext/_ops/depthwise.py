@@ -265,7 +265,8 @@ class Depthwise(Step):
         return self.weight, self.bias
 
     def applies_norm(self, input: Tensor) -> bool:
-        return kernels.hosting(input, self.weight, self.window).norms
+        self.hosting = kernels.hosting(input, self.weight, self.window)
+        return self.hosting.norms
 
     def forward(self, flow: Flow, following: Step | None) -> Kept:
         input, first, flow.pending = flow.tensor, flow.pending, None
@@ -277,7 +278,7 @@ class Depthwise(Step):
         is_inference = not flow.differentiates and (first is None or first.statistics is None)
         second = following if isinstance(following, Norm) and not self.code else None
         if second is not None and second.group is None:
-            hosting = kernels.hosting(input, self.weight, self.window)
+            hosting = self.hosting if first else kernels.hosting(input, self.weight, self.window)
             self.measures = hosting.norms and second.training
             self.folds = second.is_folded = hosting.folds and is_inference and not second.training
 

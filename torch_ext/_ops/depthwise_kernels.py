@@ -24,7 +24,8 @@ class Hosting(NamedTuple):
 def hosting(input: Tensor, weight: Tensor, window: Window) -> Hosting:
     """What the kernel for a batch of images can do for the norms beside it."""
     batch, channels, height, width = shape = input.shape
-    if weight.dim() != 4 or weight.size(0) != channels:
+    filters = weight.shape
+    if len(filters) != 4 or filters[0] != channels:
         return Hosting(False, False)
     if not input.is_cuda:
         return Hosting(True, True)
@@ -36,9 +37,7 @@ def hosting(input: Tensor, weight: Tensor, window: Window) -> Hosting:
     if type(input) is not Tensor:
         shape = torch.Size([_hint(batch), int(channels), _hint(height), _hint(width)])
         window = tuple(map(int, window))
-    return _ask_planner(
-        shape, is_last, input.itemsize, (int(weight.size(2)), int(weight.size(3))), window
-    )
+    return _ask_planner(shape, is_last, input.itemsize, (int(filters[2]), int(filters[3])), window)
 
 
 def _hint(size: int | torch.SymInt) -> int:

@@ -89,7 +89,7 @@ class _Run(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, steps: Sequence[Step], input: Tensor, *tensors: Tensor | None) -> Tensor:
         output, kept = _forward(input, steps, True)
-        ctx.steps, ctx.counts = steps, [*map(len, kept)]
+        ctx.steps, ctx.ends = steps, [*itertools.accumulate(map(len, kept), initial=0)]
         ctx.save_for_backward(*itertools.chain(*kept))
         for step in steps:  # only what was saved may live on, where autograd can free or move it
             for name in step.differentiable:
@@ -98,8 +98,8 @@ class _Run(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        steps, needs, saved = ctx.steps, ctx.needs_input_grad, iter(ctx.saved_tensors)
-        kept = [tuple(itertools.islice(saved, count)) for count in ctx.counts]
+        steps, needs, saved = ctx.steps, ctx.needs_input_grad, ctx.saved_tensors
+        kept = [saved[start:end] for start, end in itertools.pairwise(ctx.ends)]
         is_batched = dispatch.in_func_transform() or is_legacy_batchedtensor(gradient)
         if torch.is_grad_enabled() or is_batched:
             return None, *_stock_backward(steps, kept, needs[1:], gradient)

@@ -64,6 +64,7 @@ def run_for_stock(input: Tensor, steps: Sequence[Step]) -> Tensor:
         return output
     if key not in _ORDERS:
         with torch.no_grad():
+            input = input.as_strided(input.shape, input.stride(), 0)  # cuDNN needs it aligned
             for twin in twins:
                 input = twin.reference(twin.check(input))
         _ORDERS[key] = layout.order_of(input)

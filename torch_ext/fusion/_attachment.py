@@ -109,6 +109,9 @@ _actions = eval_frame._FrameAction
 eval_frame.set_code_exec_strategy(
     Attachment.enter.__code__, eval_frame._FrameExecStrategy(_actions.SKIP, _actions.DEFAULT)
 )
+eval_frame.set_code_exec_strategy(
+    Attachment._caller.__code__, eval_frame._FrameExecStrategy(_actions.SKIP, _actions.SKIP)
+)
 
 
 def can_attach(module: Module) -> bool:

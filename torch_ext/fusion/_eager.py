@@ -31,10 +31,10 @@ def fused_run(
 
 
 def _run(input: Tensor, steps: Sequence[Step]) -> Tensor:
+    tensors: list[Tensor | None] = [input]
     for step in steps:
-        if dispatch.is_traced(input, *step.tensors()):  # such as a subclass among the weights
-            break
-    else:
+        tensors += step.tensors()
+    if not dispatch.is_traced(*tensors):  # as by a subclass among the weights
         return stand_in.run_for_stock(input, steps)
     for step in steps:
         input = step.as_op(input)

@@ -22,8 +22,9 @@ def arguments_for(run: Sequence[Site], source_of: Callable[[Site], object]) -> t
 
 
 def changed(step: Step, changes: Changes) -> Step:
-    if changes:
-        vars(step).update(changes, has_absorbed=True)
+    for name, value in changes:
+        setattr(step, name, value)
+        step.has_absorbed = True
     return step
 
 

@@ -44,11 +44,11 @@ class Snapshot:
         self.slots: list[Slot] = []  # of the parameters that need gradients
         self.refusal: str | None = None
         self._holders: list[_Holder] = []
+        self._empties: list[Collection[object]] = []
         self._seen = {id(module)}
         self._visit_module(module, "")
         self._root = _Holder("", [*_attributes(module)], [*_attributes(module).values()])
         self._views = [holder.values for holder in self._holders if holder.keys]
-        self._empties = [holder.values for holder in self._holders if not holder.keys]
         self.values = list(self._values_now(module))
         self.addresses = list(map(Tensor.data_ptr, self.tensors))
         self._needs = list(map(_requires_grad, self.tensors))
@@ -125,6 +125,7 @@ class Snapshot:
         return tensor
 
     def _hold(self, path: str, container: Collection[object]) -> None:
+        self._empties += [container] * (not container)
         if isinstance(container, Mapping):
             self._holders.append(_Holder(path, list(container), container.values()))
         else:
