@@ -434,3 +434,13 @@ RuntimeError: torch_ext.adamw: expected a tensor for lr, got none
 RuntimeError: torch_ext.adamw: expected 8 options, got 7
 RuntimeError: torch_ext.adamw: expected 0 numbers, got 1""",
     )
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_zero_grad(set_to_none):
+    params = [torch.ones(3, requires_grad=True) for _ in range(3)]
+    optimizer = AdamW([{"params": params[:1]}, {"params": params[1:]}])
+    (params[0] + params[2]).sum().backward()
+    optimizer.zero_grad(set_to_none)
+    zeros = None if set_to_none else torch.zeros(3)
+    torch.testing.assert_close([param.grad for param in params], [zeros, None, zeros])

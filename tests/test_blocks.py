@@ -179,7 +179,7 @@ def test_bottleneck_is_rewritten(monkeypatch):
     accelerate(torchvision.models.resnet.Bottleneck(4, 2, downsample=shortcut).double())(image())
     assert_expected_inline(
         "\n".join(texts),
-        """forward [Norm+relu] forward [Norm+relu] forward forward [Norm] [Norm+residual+relu]""",
+        """conv2d [Norm+relu] conv2d [Norm+relu] conv2d conv2d [Norm] [Norm+residual+relu]""",
     )
 
 

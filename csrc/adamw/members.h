@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "adamw/problem.h"
 #include "common/host/tensor.h"
@@ -139,9 +140,18 @@ class Footprints {
   }
 
   void expect_separate() {
-    std::ranges::sort(all_, {}, &Footprint::begin);
-    for (auto a = all_.begin(); a != all_.end(); ++a) {
-      for (auto b = a + 1; b != all_.end() && b->begin < a->end; ++b) {
+    // From step to step the tensors seldom move, and then the last order holds.
+    thread_local std::vector<int> order;
+    const auto begin_of = [&](int index) { return all_[index].begin; };
+    if (order.size() != all_.size()) {
+      order.resize(all_.size());
+      std::iota(order.begin(), order.end(), 0);
+    }
+    if (!std::ranges::is_sorted(order, {}, begin_of)) std::ranges::sort(order, {}, begin_of);
+    for (auto first = order.begin(); first != order.end(); ++first) {
+      const Footprint* const a = &all_[*first];
+      for (auto next = first + 1; next != order.end() && begin_of(*next) < a->end; ++next) {
+        const Footprint* const b = &all_[*next];
         if (a->role == kGrad && b->role == kGrad) continue;
         const auto [written, other] = a->role == kGrad ? std::pair(b, a) : std::pair(a, b);
         written->member().inspect(other->member(), [](const Argument& one, const Argument& two) {

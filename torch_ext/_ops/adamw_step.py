@@ -1,6 +1,5 @@
 """Takes an AdamW step over any mix of parameters: devices, complex numbers and shards."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
@@ -24,7 +23,9 @@ def step(
 
     `listed` also has the parameters without a gradient here, whose other shards may have one.
     """
-    params = [*itertools.chain.from_iterable(group.params for group in groups)]
+    params: list[Tensor] = []
+    for group in groups:
+        params += group.params
     listed = listed or params
     spans_ranks = scaling.max_grad_norm is not None and adamw_shards.has_flat_shards(listed)
     if not (params or spans_ranks):

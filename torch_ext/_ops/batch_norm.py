@@ -18,7 +18,7 @@ from torch_ext._ops.op import Fact, Flow, Kept, Part, Step, Tensors
 from torch_ext._ops.run import call, run
 
 _OP = "batch_norm"
-_BUFFERS = {"running_mean", "running_var", "num_batches_tracked"}
+_BUFFERS = "running_mean", "running_var", "num_batches_tracked"
 # Norms that go on to call their children `drop` and `act`.
 _WITH_CHILDREN = (
     "timm.layers.norm_act.BatchNormAct2d",
@@ -325,7 +325,7 @@ class Norm(Step):
             layer.momentum,
             dispatch.weight_and_bias(layer),
         )
-        if buffers.keys() == _BUFFERS:
+        if tuple(buffers) == _BUFFERS:
             mean, var = buffers["running_mean"], buffers["running_var"]
             counter = buffers["num_batches_tracked"]
         else:

@@ -27,6 +27,7 @@ from torch_ext._ops.run import call, run
 
 _NAMES = {1: "depthwise_conv1d", 2: "depthwise_conv2d"}
 _PADDINGS = {1: ("same", "valid", "causal"), 2: ("same", "valid")}
+_PLAIN_WINDOW = [int] * 8
 _BETWEEN_NORMS: frozenset[Part] = frozenset({"activation", "prologue", "epilogue"})
 
 
@@ -127,9 +128,10 @@ def cast_arguments(
 
 
 def _window(axes: int, weight: Tensor, stride: Size, padding: Size | str, dilation: Size) -> Window:
-    match stride, padding, dilation:  # as a layer has them, with nothing to parse
-        case (int(down), int(across)), (int(rows), int(columns)), (int(a), int(b)) if axes == 2:
-            return down, across, rows, rows, columns, columns, a, b
+    if axes == 2 and type(stride) is type(padding) is type(dilation) is tuple:  # as in a layer
+        window = stride + padding[:1] + padding + padding[1:] + dilation
+        if len(stride) == len(padding) == 2 and [*map(type, window)] == _PLAIN_WINDOW:
+            return window
     op = _NAMES[axes]
     stride, dilation = (
         integers(op, "stride", stride, axes),

@@ -15,7 +15,6 @@ from torch_ext import _compile_cache, _library  # noqa: F401  (loading declares 
 
 _REGISTRY = torch.library.Library("torch_ext", "FRAGMENT")
 
-_AFFINE = {"weight", "bias"}
 AUTOCAST_SOURCES = (torch.float32, torch.float16, torch.bfloat16)
 
 _in_functorch: Callable[[], bool] = torch._C._are_functorch_transforms_active
@@ -162,6 +161,6 @@ def call_op(name: str, out: Tensor | None, *arguments: object, **keywords: objec
 def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
     """A module's `__getattr__` is slow enough to show in a step, so its table comes first."""
     table = layer._parameters
-    return (
-        (table["weight"], table["bias"]) if table.keys() == _AFFINE else (layer.weight, layer.bias)
-    )
+    if "weight" in table and "bias" in table:
+        return table["weight"], table["bias"]
+    return layer.weight, layer.bias

@@ -141,4 +141,5 @@ class FrozenNorm(Norm):
     def from_layer(cls, layer: Any) -> "FrozenNorm":
         form = _form_of(type(layer))
         eps = layer.eps if form and form.reads_eps else _USUAL_EPS
-        return cls(*map(layer._buffers.get, _VECTORS), eps=eps)
+        mean, var, weight, bias = map(layer._buffers.get, _VECTORS)
+        return cls(mean, var, weight, bias, eps=eps)

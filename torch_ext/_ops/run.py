@@ -140,5 +140,6 @@ def _stock_backward(
     return [next(found) if is_needed else None for is_needed in needs]
 
 
-# `apply` without its Python preamble, which only serves torch.func.
+# Each way, `apply` without its Python preamble, which only serves torch.func.
+_Run._backward_cls.apply = _Run.backward  # type: ignore[attr-defined]
 _apply: Callable[..., Tensor] = super(torch.autograd.Function, _Run).apply  # type: ignore[misc,unused-ignore]

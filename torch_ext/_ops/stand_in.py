@@ -29,7 +29,7 @@ def is_patched(kind: Any) -> bool:
     return False
 
 
-def step_for(layer: torch.nn.Module, record: type[Step], stock: type) -> Step | None:
+def step_for(record: type[Step], stock: type, layer: torch.nn.Module) -> Step | None:
     """None if the layer or its class has changed in a way that only stock code follows."""
     if is_patched(stock) or record.refusal(layer) is not None:
         return None

@@ -44,7 +44,7 @@ def _step_maker(kind: type[Module]) -> StepMaker | None:
     if issubclass(kind, Layer):
         return kind._step if kind in CONVERSIONS.values() else None  # type: ignore[return-value]
     record = record_for(kind)
-    return record and functools.partial(stand_in.step_for, record=record, stock=kind)
+    return record and functools.partial(stand_in.step_for, record, kind)
 
 
 # From a class to what makes its layers' steps. That gives None for a layer that has changed beyond

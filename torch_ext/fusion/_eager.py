@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
@@ -41,6 +42,14 @@ def _run(input: Tensor, steps: Sequence[Step]) -> Tensor:
     return input
 
 
+def conv2d(layer: torch.nn.Conv2d, input: Tensor) -> Tensor:
+    """The layer's `forward`, which spends as long in Python as a small step does."""
+    if layer.padding_mode != "zeros":
+        return layer.forward(input)
+    weight, bias = dispatch.weight_and_bias(layer)
+    return F.conv2d(input, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)
+
+
 class Fuser:
     """The reader's client for one graph."""
 
@@ -70,7 +79,8 @@ class Fuser:
         if guards.children(layer) or "_conv_forward" in vars(module):
             return None
         guards.require("'_conv_forward' not in {}.__dict__", layer)
-        return reader.emit_layer("forward", layer, input)
+        is_dense = kind is torch.nn.Conv2d and not stand_in.is_patched(kind)
+        return reader.emit_layer(conv2d if is_dense else "forward", layer, input)
 
     def read_call(
         self,
@@ -127,5 +137,5 @@ class Fuser:
 
 
 def _is_pure(node: Node) -> bool:
-    is_layer = (node.op, node.target) == ("call_method", "forward")
+    is_layer = node.target in (conv2d, "forward")
     return is_layer and type(node.all_input_nodes[0].meta["value"]).__name__.startswith(_PURE)

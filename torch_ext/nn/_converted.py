@@ -32,7 +32,7 @@ class Layer(Module):
 
     def _step(self) -> Step | None:
         if self._is_converted:
-            return stand_in.step_for(self, self._record, self._stock)
+            return stand_in.step_for(self._record, self._stock, self)
         return self._own_step()
 
     def forward(self, input: Tensor) -> Tensor:

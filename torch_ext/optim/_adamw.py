@@ -1,7 +1,6 @@
 """The two AdamW optimizers."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from operator import attrgetter, is_
 from typing import Any
@@ -65,7 +64,8 @@ class _Base(torch.optim.Optimizer):
         differentiable = self.defaults.get("differentiable", False)
         scaler = vars(self).get("grad_scale"), vars(self).get("found_inf")
         scaling = Scaling(*scaler, self.max_grad_norm)
-        listed = [*itertools.chain.from_iterable(group["params"] for group in self.param_groups)]
+        clipped = () if self.max_grad_norm is None else self.param_groups
+        listed = [param for group in clipped for param in group["params"]]
         with torch.set_grad_enabled(differentiable):
             groups = self._groups_with_gradients()
             try:
@@ -75,6 +75,14 @@ class _Base(torch.optim.Optimizer):
                 if not _state.convert_counters(self.state):
                     raise
                 self.grad_norm = adamw_step.step(groups, scaling, differentiable, listed)
+
+    @_disable_dynamo
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none or torch._C._autograd._profiler_enabled():
+            return super().zero_grad(set_to_none)
+        for group in self.param_groups:  # stock would first fetch each gradient
+            for param in group["params"]:
+                param.grad = None
 
     def _groups_with_gradients(self) -> list[Group]:
         # A tensor's hash is Python, so states are taken in their own order wherever that fits.

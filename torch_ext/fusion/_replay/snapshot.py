@@ -1,9 +1,10 @@
 """Everything in a module that its `forward` could read, in a form that is quick to compare."""
 
 import collections
+import ctypes
 import itertools
-from collections.abc import Collection, Iterator, Mapping
-from operator import attrgetter, is_
+from collections.abc import Collection, Mapping
+from operator import attrgetter
 from types import FunctionType, MethodType, ModuleType
 from typing import NamedTuple
 
@@ -21,7 +22,6 @@ _SEQUENCES = list, tuple, set, collections.deque
 _OPAQUE = *CONSTANTS, type, FunctionType, MethodType, ModuleType
 _DEPTH = 3  # of containers and other objects within a module
 _WRAPPERS = "torch.nn.parallel.", "torch.distributed.", "torch._dynamo.", "torch.jit."
-_END = (object(),)
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -49,15 +49,16 @@ class Snapshot:
         self._visit_module(module, "")
         self._root = _Holder("", [*_attributes(module)], [*_attributes(module).values()])
         self._views = [holder.values for holder in self._holders if holder.keys]
-        self.values = list(self._values_now(module))
+        self.values = self._values_now(module)
         self.addresses = list(map(Tensor.data_ptr, self.tensors))
         self._needs = list(map(_requires_grad, self.tensors))
 
     def holds(self, module: Module) -> bool:
-        if not all(map(is_, self._values_now(module), self.values)):
-            if not all(map(_is_same, self._values_now(module), self.values)):
+        values = self._values_now(module)
+        if _identities(values) != _identities(self.values):
+            if len(values) != len(self.values) or not all(map(_is_same, values, self.values)):
                 return False
-            self.values = list(self._values_now(module))
+            self.values = values
         return (
             not any(self._empties)
             and list(map(Tensor.data_ptr, self.tensors)) == self.addresses
@@ -75,9 +76,8 @@ class Snapshot:
                     return f"{path}{key}"
         return "the memory or the requires_grad of a tensor"
 
-    def _values_now(self, module: Module) -> Iterator[object]:
-        others = itertools.chain.from_iterable(self._views)
-        return itertools.chain(_attributes(module).values(), others, _END)
+    def _values_now(self, module: Module) -> tuple[object, ...]:
+        return *_attributes(module).values(), *itertools.chain.from_iterable(self._views)
 
     def _visit_module(self, module: Module, path: str) -> None:
         own, name = vars(module), path.rstrip(".") or "it"
@@ -141,6 +141,11 @@ def _attributes(module: Module) -> dict[str, object]:
     own = vars(module).copy()
     own.pop(ATTACHMENT, None)
     return own
+
+
+def _identities(objects: tuple[object, ...]) -> bytes:
+    """The tuple's own pointers. Comparing thousands with `is` would be a tenth of a small step."""
+    return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)
 
 
 def _is_same(a: object, b: object) -> bool:

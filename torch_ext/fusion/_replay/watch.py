@@ -26,7 +26,7 @@ _FROM_HOST = "copies from the host"
 
 class Watch(TorchDispatchMode):
     def __init__(self, snapshot: Snapshot, inputs: Sequence[Tensor], device: torch.device) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.hazard: str | None = None
         self.trace: list[str] = []  # of the ops, with all but the values of their tensors
         self.written: set[int] = set()

@@ -5,6 +5,9 @@ and the like. Any other code may rebind any attribute of any module.
 """
 
 import functools
+from collections.abc import Sequence
+from itertools import chain, repeat
+from operator import contains, itemgetter
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType
 
@@ -13,6 +16,7 @@ from torch import Tensor
 from torch.nn import Module
 
 HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_hooks_of = itemgetter(*HOOKS)
 _GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in HOOKS]
 
 _TORCH = Path(torch.__file__).parent
@@ -36,6 +40,15 @@ def is_watched(module: Module) -> bool:
     """Whether anyone would notice if the module's work were done without calling it."""
     own = vars(module)
     return any(map(own.get, (*HOOKS, "_compiled_call_impl"))) or "forward" in own
+
+
+def is_any_watched(tables: Sequence[dict[str, object]]) -> bool:
+    """The same of many modules' attributes, with no loop in Python."""
+    return (
+        any(chain.from_iterable(map(_hooks_of, tables)))
+        or any(map(dict.get, tables, repeat("_compiled_call_impl")))
+        or any(map(contains, tables, repeat("forward")))
+    )
 
 
 def is_known_function(function: object) -> bool:

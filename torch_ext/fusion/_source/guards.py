@@ -42,6 +42,7 @@ class Guards:
         self._graph, self._writer = graph, Writer()
         self._lines: dict[str, None] = {}
         self._found: dict[str, Node] = {}
+        self._unwatched: dict[str, None] = {}  # the modules' tables, which are checked together
 
     def require(self, condition: str, *constants: object) -> None:
         """Each {} in the condition stands for one of the constants."""
@@ -70,7 +71,7 @@ class Guards:
     def value_of(self, node: Node) -> Any:
         """From here on, the graph is right only for this constant, or for this very object."""
         value = node.meta["value"]
-        if effects.is_constant(value):
+        if effects.is_constant(value) and type(value) is not bool:
             self.require("{} is {} or {}({}, {})", node, value, _same, node, value)
         else:
             self.require("{} is {}", node, value)
@@ -131,7 +132,8 @@ class Guards:
 
     def children(self, module: Node) -> Sequence[str]:
         names = tuple(module.meta["value"]._modules)
-        self.require(f"tuple({self._table(module)}['_modules']) == {{}}", names)
+        table = f"{self._table(module)}['_modules']"
+        self.require(f"tuple({table}) == {{}}" if names else f"not {table}", names)
         return names
 
     def child(self, module: Node, name: str) -> Node:
@@ -139,10 +141,11 @@ class Guards:
         return self._fetch(f"{self._table(module)}['_modules'][{name!r}]", found)
 
     def is_watched(self, module: Node) -> bool:
-        table, found = self._table(module), effects.is_watched(module.meta["value"])
-        hooks = " or ".join(f"{table}[{name!r}]" for name in effects.HOOKS)
-        watched = f"{hooks} or {table}.get('_compiled_call_impl') or 'forward' in {table}"
-        self.require(f"{'' if found else 'not '}({watched}) or not minds_hooks")
+        found = effects.is_watched(module.meta["value"])
+        if found:
+            self.require("not minds_hooks or {}({})", effects.is_watched, module)
+        else:
+            self._unwatched[self._table(module)] = None
         return found
 
     def compiled(self, results: Sequence[Node]) -> Check:
@@ -153,6 +156,8 @@ class Guards:
             if isinstance(value, Module) and firsts.setdefault(id(value), node) is not node:
                 self.require("{} is {}", node, firsts[id(value)])
         self.require(f"len(set(map(id, {{}}))) == {len(firsts)}", tuple(firsts.values()))
+        tables = ", ".join(self._unwatched)
+        self.require(f"not (minds_hooks and {{}}([{tables}]))", effects.is_any_watched)
         lines = [*self._lines, f"return {self._writer.text_of(list(results))}"]
         lines = ["try:", *(f"    {line}" for line in lines), "except KeyError: return"]
         return self._writer.function("check", "names, minds_hooks", lines)
