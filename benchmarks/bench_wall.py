@@ -13,9 +13,9 @@ from benchmarks.bench_models import verify
 from torch_ext._bench import Step, timing_on
 from torch_ext._workload import Workload
 
-COMPILED = "mobilenetv2_100", "efficientnet_b0", "mobilenetv3_large_100", "resnet50"
+COMPILED = ["mobilenetv2_100", "efficientnet_b0", "mobilenetv3_large_100", "resnet50"]
 COMPILED += "convnext_tiny", "convnextv2_nano"
-OTHERS = "mobilenetv4_conv_medium", "tf_efficientnetv2_s", "densenet121", "regnety_016"
+OTHERS = ["mobilenetv4_conv_medium", "tf_efficientnetv2_s", "densenet121", "regnety_016"]
 OTHERS += "mobilevit_s", "torchvision.models:efficientnet_b0"
 BATCHES = 32, 128
 
@@ -32,17 +32,18 @@ def run_job(job: Job, turn: turns.Turns) -> report.Record:
         with turn.preparing():
             steps = {"stock": Step(workload, "eager"), "no graphs": Step(workload, "accelerate")}
             with turn.among_few():  # cuDNN chooses its kernels, for all contenders
-                torch.backends.cudnn.benchmark = False
-                tiny = Step(dataclasses.replace(workload, batch=2), "eager")
-                tiny()
-                check_replay(dataclasses.replace(workload, batch=8))
-                torch.backends.cudnn.benchmark = True
                 for step in steps.values():
                     step()
             print("cuDNN is ready:", workload.model, workload.batch, flush=True)
             if job.compiles:
                 steps["compiled"] = Step(workload, "compile", replays=True)
                 record["start s, compiled"] = steps["compiled"].start()
+                print("compiled:", workload.model, workload.batch, flush=True)
+            torch.backends.cudnn.benchmark = False  # whose search would take longer than these do
+            tiny = Step(dataclasses.replace(workload, batch=2), "eager")
+            tiny()
+            check_replay(dataclasses.replace(workload, batch=8))
+            torch.backends.cudnn.benchmark = True
             steps["ours"] = Step(workload, "accelerate", replays=True)
         with turn.alone():
             record |= time_in_turn(steps, tiny)
