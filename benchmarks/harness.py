@@ -3,12 +3,13 @@
 import argparse
 import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from benchmarks import report
 from benchmarks.report import Record, show_progress
 from benchmarks.timing import copy_time, device_time, host_times, sets_to_leave_cache
 
@@ -27,6 +28,7 @@ class Row:
     compiles: bool = True  # whether torch.compile is timed too
     rotates: bool = True  # over inputs that leave the cache
     has_kink: bool = False  # where the activation's slope jumps
+    peers: Mapping[str, Operator] = field(default_factory=dict)  # to time besides stock
 
 
 def random_image(shape: Sequence[int], dtype: torch.dtype, layout: str, device: str) -> Tensor:
@@ -77,7 +79,7 @@ def _measure(row: Row, device: str, compiles: bool) -> Record:
     gradients = [torch.randn_like(row.ours(*arguments)) for arguments in sets]
     verify(row, sets[0], gradients[0])
 
-    operators = {"ours": row.ours, "eager": row.stock}
+    operators = {"ours": row.ours, "eager": row.stock, **row.peers}
     if compiles and row.compiles:
         torch.compiler.reset()
         operators["compiled"] = torch.compile(row.stock, dynamic=False)
@@ -109,6 +111,14 @@ def measure(rows: Iterable[Row], arguments: argparse.Namespace) -> list[Record]:
         for row in rows
         if re.search(arguments.only, f"{row.group} {row.name}")
     ]
+
+
+def publish(name: str, arguments: argparse.Namespace, rows: Iterable[Row]) -> None:
+    records = measure(rows, arguments)
+    means = report.geometric_means(records, "group")
+    report.publish(
+        name, arguments, {"Geometric means": means, "Forward + backward, microseconds": records}
+    )
 
 
 def measure_host(

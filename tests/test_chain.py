@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from tests.cases.activation import ACTIVATIONS, activate
 from tests.checks import DTYPES, KINKS, Case, assert_close, check, copies, kernel_ops, noise, short
+from tests.hosted import VECTORS, clear_of_kinks
 from tests.layouts import DENSE, LAYOUTS, channels_last
 from tests.recording import Calls
 from torch_ext._ops.batch_norm import Norm
@@ -15,8 +16,6 @@ from torch_ext._ops.depthwise import Depthwise
 from torch_ext._ops.run import run
 
 pytestmark = pytest.mark.usefixtures("no_small_kernels")
-
-VECTORS = "mean", "var", "scale", "shift"
 
 
 class Chain(Case):
@@ -38,22 +37,9 @@ class Chain(Case):
             values[3] -= int(which == "first")
             if self.options[which]:
                 tensors |= {f"{which}_{name}": v for name, v in zip(VECTORS, values, strict=True)}
-        return self.clear_of_kinks(tensors)
-
-    def clear_of_kinks(self, tensors):
-        """Moves the inputs that a rounding could carry over a kink of the first activation.
-
-        Each would flip a gradient in stock too, and the tolerance follows stock's error.
-        """
-        training, activation = self.options["first"] or (False, None)
         tensors = {name: tensor.bfloat16().double() for name, tensor in tensors.items()}
-        x, vectors = tensors["input"], [tensors.get(f"first_{name}") for name in VECTORS]
-        for _ in range(4 * (activation in KINKS)):
-            z = F.batch_norm(x, *(vector.clone() for vector in vectors), training)
-            for kink in KINKS[activation]:
-                x += 0.5 * (z - kink).sign() * ((z - kink).abs() < 0.05)
-            x.copy_(x.bfloat16())
-        return tensors
+        settings = self.options["first"] or (False, None)
+        return tensors | {"input": clear_of_kinks(tensors["input"], tensors, *settings, "first_")}
 
     @staticmethod
     def ours(input, weight, k, stride, pad, first, second, bias=None, **vectors):

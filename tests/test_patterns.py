@@ -77,6 +77,12 @@ def test_a_norm_is_one_kernels_epilogue_and_the_next_ones_prologue(device):
     )
 
 
+def test_the_channels_can_change_within_a_run(device):
+    layers = nn.Conv2d(4, 8, 3, groups=4), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 3, groups=8)
+    called, _ = compare(lambda: nn.Sequential(*layers), device)
+    assert called["_depthwise_normed_forward"]
+
+
 def test_a_run_is_one_node_of_autograd():
     ours, _ = pair(
         lambda: nn.Sequential(nn.BatchNorm2d(4), nn.ReLU(), depthwise(), nn.BatchNorm2d(4))

@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import torch_ext
-from tests import test_chain, test_graph
+from tests import test_chain, test_graph, test_pointwise
 from tests.cases import TINY, TYPICAL
 from tests.checks import results, upstream_gradient
 from tests.graphs import Rig
@@ -44,6 +44,8 @@ def sound_calls(device):
     with Calls() as recorded:
         for case in [*TINY, *test_chain.TYPICAL]:
             forward_and_backward(case, device, torch.float32, channels_last)
+        for case in test_pointwise.TYPICAL * (device == "cuda"):
+            forward_and_backward(case, device, torch.bfloat16, channels_last)
         x = channels_last(torch.randn(2, 4, 6, 6, device=device))
         with torch.no_grad():
             torch_ext.accelerate(two_blocks().to(device).eval())(x)
@@ -100,6 +102,10 @@ def guessed_call(op, device):
         }
     if "batch_norm" in op.name():
         arguments |= {"training": True, "momentum": 0.1}
+    if "squeeze_excite" in op.name():
+        arguments |= {
+            f"{one}_weight": torch.rand(2, 2, device=device) for one in ("reduce", "expand")
+        }
     if "adamw" in op.name():
         arguments |= {
             "steps": [torch.ones((), device=device)],
@@ -151,6 +157,8 @@ def absurd(kind, value, draw, device):
 @pytest.mark.parametrize("name", OPS)
 def test_absurd_arguments_give_a_clear_error_or_a_result(name, device):
     op, draw = op_named(name), random.Random(name)
+    if "pointwise" in name and device == "cpu":
+        pytest.skip("has kernels only for a GPU")
     if name.startswith("_cuda_") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     starts = sound_calls(device).get(op) or [guessed_call(op, device)]

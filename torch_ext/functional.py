@@ -5,6 +5,8 @@ from torch_ext._ops.avg_pool import adaptive_avg_pool1d, adaptive_avg_pool2d, av
 from torch_ext._ops.batch_norm import batch_norm
 from torch_ext._ops.depthwise import depthwise_conv1d, depthwise_conv2d
 from torch_ext._ops.depthwise_glu import depthwise_conv2d_glu
+from torch_ext._ops.max_pool import max_pool2d
+from torch_ext._ops.squeeze_excite import squeeze_excite
 
 __all__ = [
     "adamw_",
@@ -16,4 +18,6 @@ __all__ = [
     "depthwise_conv1d",
     "depthwise_conv2d",
     "depthwise_conv2d_glu",
+    "max_pool2d",
+    "squeeze_excite",
 ]

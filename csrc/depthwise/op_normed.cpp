@@ -1,10 +1,9 @@
 // A depthwise convolution together with the batch norms on either side of it.
+#include "common/norm/arguments.h"
 #include "depthwise/arguments.h"
 
 namespace torch_ext::depthwise {
 namespace {
-
-using torch::headeronly::ScalarType;
 
 // Checks one call's arguments as they are added to its problem.
 class Call {
@@ -41,27 +40,14 @@ class Call {
             true};
   }
 
-  // `statistics` is batch norm's: the mean and the inverse deviation, as two rows.
-  Norm measured_norm(const OptionalTensor& statistics, const OptionalTensor& weight,
-                     const OptionalTensor& bias) const {
-    if (!statistics) return {};
-    const Argument rows(op, "statistics", statistics);
-    rows.expect_device_of(input).expect_sizes({2, p.channels});
-    rows.expect_dtype(p.dtype == DType::float64 ? ScalarType::Double : ScalarType::Float);
-    return {rows.view().row(0), rows.view().row(1), vector("the norm's weight", weight),
-            vector("the norm's bias", bias)};
-  }
-
   Tensor new_output() {
     const Tensor output = allocate_image(input, output_sizes(p, input));
     p.output = view_of(Argument(op, "output", output));
     return output;
   }
 
-  // Empty rather than None when it is not wanted, which suits the compiler.
   Tensor new_moments(bool is_wanted) {
-    const Ints sizes{is_wanted, 3, p.channels};
-    const Tensor moments = input.allocate(sizes, dense_strides(sizes), DType::float64);
+    const Tensor moments = allocate_moments(input, p.channels, is_wanted);
     if (is_wanted) p.norms.moments = static_cast<double*>(moments.data_ptr());
     return moments;
   }
@@ -109,7 +95,8 @@ std::tuple<Tensor, Tensor> forward(Tensor input, Tensor weight, OptionalTensor b
                                    OptionalTensor norm_bias, int64_t activation,
                                    double negative_slope, bool measures) {
   Call call(input, weight, bias, window);
-  call.p.norms.before = call.measured_norm(statistics, norm_weight, norm_bias);
+  call.p.norms.before =
+      measured_norm(call.input, call.p.channels, statistics, norm_weight, norm_bias);
   call.p.norms.input_activation = Activation::from_code(call.op, activation, negative_slope);
   const Tensor output = call.new_output(), moments = call.new_moments(measures);
   call.run();
@@ -125,7 +112,7 @@ std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor> backward(
   Call call(input, weight, bias, window);
   Problem& p = call.p;
   p = read_backward({call.op, "grad_output", grad_output}, call.input, call.weight, window);
-  p.norms.before = call.measured_norm(statistics, norm_weight, norm_bias);
+  p.norms.before = measured_norm(call.input, p.channels, statistics, norm_weight, norm_bias);
   p.norms.input_activation = Activation::from_code(call.op, activation, negative_slope);
   const Gradients gradients(p, call.input, call.weight, call.bias, true, needs_weight, needs_bias);
   const Tensor moments = call.new_moments(true);

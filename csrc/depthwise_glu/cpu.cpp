@@ -1,8 +1,8 @@
 // The gated convolution on the CPU. A task stages a band of rows of some pairs into two panels, one
 // of values and one of gates, and convolves each with the depthwise kernels' loops.
+#include "common/cpu/panel.h"
 #include "common/cpu/parallel.h"
 #include "depthwise/cpu/arithmetic.h"
-#include "depthwise/cpu/panel.h"
 #include "depthwise_glu/problem.h"
 
 #include "depthwise_glu/gate.h"

@@ -4,9 +4,9 @@ CASES covers its options and kernels; TYPICAL is a few for the costlier tests; T
 that take numerical derivatives or compile.
 """
 
-from tests.cases import batch_norm, depthwise, glu, pool
+from tests.cases import batch_norm, depthwise, glu, max_pool, pool, squeeze_excite
 
-OPERATORS = [depthwise, glu, batch_norm, pool]
+OPERATORS = [depthwise, glu, batch_norm, pool, max_pool, squeeze_excite]
 CASES, TYPICAL, TINY = (
     [case for operator in OPERATORS for case in getattr(operator, table)]
     for table in ("CASES", "TYPICAL", "TINY")

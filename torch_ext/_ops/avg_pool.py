@@ -14,7 +14,7 @@ from torch_ext._ops import dispatch
 from torch_ext._ops.arguments import Size, integers
 from torch_ext._ops.avg_pool_geometry import Window, geometry, read_window, stock_arguments
 from torch_ext._ops.layout import empty_in_format, is_channels_last
-from torch_ext._ops.op import Flow, Kept, Step, Tensors
+from torch_ext._ops.op import Flow, Kept, Part, Step, Tensors
 from torch_ext._ops.run import call, run
 
 
@@ -177,6 +177,10 @@ class Pool(Step):
 
     def restore(self, kept: Kept, gradient: Tensor) -> Kept:
         return (dispatch.zeros_for(gradient, self.input_shape),)
+
+    def hosts(self) -> frozenset[Part]:
+        is_global = self.name == "adaptive_avg_pool2d" and self.arguments[0] in (1, (1, 1), [1, 1])
+        return frozenset({"squeeze"} if is_global else ())
 
     @classmethod
     def from_layer(cls, layer: Any) -> "Pool":

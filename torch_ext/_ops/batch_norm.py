@@ -14,7 +14,7 @@ from torch_ext._ops import batch_norm_kernels as kernels
 from torch_ext._ops import collectives, dispatch
 from torch_ext._ops.activation import PIECEWISE_LINEAR, activation_code, stock_activation
 from torch_ext._ops.batch_norm_kernels import BIAS, INPUT, MOMENTS, RESIDUAL, WEIGHT
-from torch_ext._ops.op import Fact, Flow, Kept, Part, Step, Tensors
+from torch_ext._ops.op import Fact, Flow, HostedNorm, Kept, Part, Step, Tensors
 from torch_ext._ops.run import call, run
 
 _OP = "batch_norm"
@@ -27,6 +27,10 @@ _WITH_CHILDREN = (
 )
 _ACTIVATED: frozenset[Part] = frozenset({"pending"})
 _BARE: frozenset[Part] = _ACTIVATED | {"residual", "activation"}
+_MEASURING: dict[frozenset[Part], frozenset[Part]] = {
+    parts: parts | {"statistics"} for parts in (_ACTIVATED, _BARE)
+}
+_NO_NORM = HostedNorm()
 
 # Below this many elements, Inductor's own kernels for a training norm are as fast on a GPU.
 _SMALLEST_COMPILED = 1 << 20
@@ -130,6 +134,7 @@ class Norm(Step):
     is_pending = False  # the next step applies it
     is_folded = False  # into the weights of the step before
     was_measured = False  # by the step before
+    can_defer = False  # the step before can finish its gradient
     statistics: Tensor | None = dataclasses.field(default=None, init=False)  # while it is pending
 
     def as_op(self, input: Tensor, out: Tensor | None = None) -> Tensor:
@@ -246,12 +251,22 @@ class Norm(Step):
     def backward(self, flow: Flow, kept: Kept, needs: Sequence[bool], before: Kept) -> Tensors:
         gradient, moments, flow.moments = flow.tensor, flow.moments, None
         needs_input, needs_residual, needs_weight, needs_bias = needs
-        code = 0 if self.is_pending else self.code  # or the next step has applied the slope
+        code = self.code if moments is None else 0  # or the next step has applied the slope
+        parameters = WEIGHT * needs_weight + BIAS * needs_bias
+        if flow.is_finished or (self.can_defer and moments is not None and needs_input):
+            if not flow.is_finished:
+                flow.unfinished, flow.moments = self.as_hosted(kept), moments
+            flow.is_finished = False
+            if not parameters:
+                return None, None, None
+            _, _, grad_weight, grad_bias, _ = kernels.backward(
+                kept[0], *kept, moments, self.training, 0, 0.0, parameters
+            )
+            return None, grad_weight, grad_bias
 
         # With no activation, the residual's gradient is the incoming one.
         passes_through = needs_residual and not code
         images = INPUT * needs_input + RESIDUAL * (needs_residual and not passes_through)
-        parameters = WEIGHT * needs_weight + BIAS * needs_bias
         settings = self.training, code, self.negative_slope
         wanted = parameters + (images if self.group is None else MOMENTS)
         flow.tensor, grad_residual, grad_weight, grad_bias, local = kernels.backward(
@@ -264,6 +279,10 @@ class Norm(Step):
                     gradient, *kept, total, *settings, images
                 )
         return gradient if passes_through else grad_residual, grad_weight, grad_bias
+
+    def as_hosted(self, kept: Kept) -> HostedNorm:
+        _, _, weight, bias, statistics, _ = kept
+        return HostedNorm(statistics, weight, bias, self.code, self.negative_slope)
 
     def restore(self, kept: Kept, gradient: Tensor) -> Kept:
         input, residual, weight, bias, *_ = kept
@@ -293,7 +312,8 @@ class Norm(Step):
     def hosts(self) -> frozenset[Part]:
         if self.residual is not None:
             return frozenset() if self.activation else frozenset({"activation"})
-        return _ACTIVATED if self.activation else _BARE
+        parts = _ACTIVATED if self.activation else _BARE
+        return _MEASURING[parts] if self.training and self.group is None else parts
 
     def written(self) -> Sequence[Tensor]:
         buffers = self.running_mean, self.running_var, self.num_batches_tracked
@@ -370,3 +390,18 @@ class Norm(Step):
             self.group is None or self.running_mean is None
         )  # a rank may have one value
         return twin, self.training
+
+
+def take_pending(flow: Flow) -> tuple[Norm | None, HostedNorm]:
+    """The norm that a step is to apply as it loads, with its statistics."""
+    norm, flow.pending = flow.pending, None
+    if not isinstance(norm, Norm):
+        return None, _NO_NORM
+    statistics, norm.statistics = norm.statistics, None
+    statistics = norm.measure(flow.tensor) if statistics is None else statistics
+    return norm, HostedNorm(statistics, norm.weight, norm.bias, norm.code, norm.negative_slope)
+
+
+def as_applied(norm: Norm | None, before: Kept) -> HostedNorm:
+    """The same again in backward, from what that norm kept."""
+    return _NO_NORM if norm is None else norm.as_hosted(before)

@@ -20,7 +20,7 @@ from torch_ext._ops.activation import (
     stock_activation,
 )
 from torch_ext._ops.arguments import Size, integers
-from torch_ext._ops.batch_norm import Norm
+from torch_ext._ops.batch_norm import Norm, as_applied, take_pending
 from torch_ext._ops.depthwise_kernels import Window
 from torch_ext._ops.op import Fact, Flow, Kept, Part, Step, Tensors
 from torch_ext._ops.run import call, run
@@ -210,15 +210,14 @@ class Depthwise(Step):
     pins_layout = True
 
     channels = 0  # that a layer expects. The function would take half for a multiplier of two.
-    prologue: tuple[int, float] | None = dataclasses.field(
-        default=None, init=False
-    )  # its activation
+    prologue: Norm | None = dataclasses.field(default=None, init=False)
     measures = folds = False
 
     def __post_init__(self) -> None:
         self.name, self.unbatched_rank = _NAMES[self.axes], 1 + self.axes
 
     def as_op(self, input: Tensor, out: Tensor | None = None) -> Tensor:
+        self._expect_channels(input)
         op, axes, input = self.name, self.axes, self._with_border(input)
         padding = self.padding
         arguments = (
@@ -238,6 +237,10 @@ class Depthwise(Step):
         return input
 
     def _with_border(self, input: Tensor) -> Tensor:
+        return input if self.border is None else F.pad(input, *self.border)
+
+    def _expect_channels(self, input: Tensor) -> None:
+        """Not part of `check`, which sees the run's input."""
         axis = -1 - self.axes
         is_image = isinstance(input, Tensor) and input.dim() > self.axes
         if self.channels and is_image and input.size(axis) != self.channels:
@@ -245,9 +248,9 @@ class Depthwise(Step):
                 f"torch_ext.nn.DepthwiseConv{self.axes}d: expected input with {self.channels} "
                 f"channels, got shape {list(input.shape)}"
             )
-        return input if self.border is None else F.pad(input, *self.border)
 
     def reference(self, input: Tensor) -> Tensor:
+        self._expect_channels(input)
         axes, window = self.axes, self.window
         before, after = window[axes : 3 * axes : 2], window[axes + 1 : 3 * axes : 2]
         if before != after:
@@ -271,8 +274,9 @@ class Depthwise(Step):
         return self.hosting.norms
 
     def forward(self, flow: Flow, following: Step | None) -> Kept:
-        input, first, flow.pending = flow.tensor, flow.pending, None
+        input, first = flow.tensor, flow.pending
         assert first is None or isinstance(first, Norm)
+        self._expect_channels(input)
         convolution, activation = (
             (input, self.weight, self.bias, self.window),
             (self.code, self.negative_slope),
@@ -289,17 +293,14 @@ class Depthwise(Step):
             # Stock's ReLU6 does not keep its result, so its caller may change that in place.
             is_kept = self.code in CLAMPS and not (self.has_absorbed and self.activation == "relu6")
             return input, self.weight, self.bias, flow.tensor if is_kept else None
-        self.prologue = None if first is None else (first.code, first.negative_slope)
+        self.prologue = first
         if is_inference and not self.measures:
+            flow.pending = None
             after = _running(second) if self.folds else (*_NO_VECTORS, *activation)
             flow.tensor = kernels.normed_infer(*convolution, *_running(first), *after)
             return ()
 
-        before: tuple[object, ...] = None, None, None, 0, 0.0
-        if first is not None:
-            statistics, first.statistics = first.statistics, None
-            statistics = first.measure(input) if statistics is None else statistics
-            before = statistics, first.weight, first.bias, first.code, first.negative_slope
+        _, before = take_pending(flow)
         output, moments = kernels.normed_forward(*convolution, *before, self.measures)
         flow.moments = moments if self.measures else None
         flow.tensor = activation_forward(output, *activation) if self.code else output
@@ -320,18 +321,12 @@ class Depthwise(Step):
                 gradient, *convolution, *needs, code, self.negative_slope
             )
             return tuple(found)
-        input, _, scale, shift, statistics, _ = before
+        convolution, norm = (
+            (before[0], weight, bias, self.window),
+            as_applied(self.prologue, before),
+        )
         flow.tensor, flow.moments, *found = kernels.normed_backward(
-            gradient,
-            input,
-            weight,
-            bias,
-            self.window,
-            statistics,
-            scale,
-            shift,
-            *self.prologue,
-            *needs[1:],
+            gradient, *convolution, *norm, *needs[1:]
         )
         return tuple(found)
 

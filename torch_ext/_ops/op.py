@@ -14,8 +14,11 @@ Tensors = Sequence[Tensor | None]
 Kept = Sequence[Any]  # tensors, and None for those that a step has not kept
 
 # What a step can take on. A "prologue" is the norm before it and an "epilogue" the norm after it.
-# A norm that can be either is "pending".
-Part = Literal["activation", "residual", "gate", "prologue", "epilogue", "pending"]
+# A norm that can be either is "pending", and one that measures its batch has "statistics". A
+# "squeeze" is a mean over each image's pixels.
+Part = Literal[
+    "activation", "residual", "gate", "prologue", "epilogue", "pending", "statistics", "squeeze"
+]
 
 RECORDS: dict[str, type["Step"]] = {}
 
@@ -26,14 +29,29 @@ class Fact(NamedTuple):
     counts_as: str | None = None  # among the things that were fused
 
 
-class Flow:
-    """What passes from one step of a run to the next, forward or backward."""
+class HostedNorm(NamedTuple):
+    """A norm as another step's kernel op takes it. By default there is none."""
 
-    __slots__ = "differentiates", "moments", "pending", "tensor"
+    statistics: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    activation: int = 0
+    negative_slope: float = 0.0
+
+
+class Flow:
+    """What passes from one step of a run to the next, forward or backward.
+
+    Backward, a step that applied a norm may also apply its slope and leave its `moments`. If it has
+    gone on to the gradient of the norm's input, that `is_finished`.
+    """
+
+    __slots__ = "differentiates", "is_finished", "moments", "pending", "tensor", "unfinished"
 
     def __init__(self, tensor: Tensor, differentiates: bool) -> None:
-        self.tensor, self.differentiates = tensor, differentiates
+        self.tensor, self.differentiates, self.is_finished = tensor, differentiates, False
         self.pending: Step | None = None  # a norm that `tensor` has yet to go through
+        self.unfinished: HostedNorm | None = None  # the same, backward
         self.moments: Tensor | None = None  # of `tensor`, for the norm that comes next
 
 
@@ -48,6 +66,7 @@ class Step:
     unbatched_rank: int | None = None  # of an input that is taken as a batch of one
     is_stand_in = False  # for a stock call, whose dtypes and strides it must keep
     has_absorbed = False  # stock calls around it
+    is_optional = False  # its run is cut around it for an input that it does not take
 
     def __init_subclass__(cls) -> None:
         RECORDS[cls.__name__] = cls
@@ -131,6 +150,11 @@ class Step:
     def stands_for(cls, kind: type[Module]) -> bool:
         """Whether it knows what this very class computes."""
         return kind in cls.layers
+
+    @classmethod
+    def may_lie_within(cls, block: Module) -> bool:
+        """Whether a pattern might find it in the block, even with no other layer of ours there."""
+        return False
 
     @classmethod
     def refusal(cls, layer: Any) -> str | None:

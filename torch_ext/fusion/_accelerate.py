@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch.nn import Module
 
+from torch_ext._ops.op import RECORDS
 from torch_ext.fusion import _adapters, layers
 from torch_ext.fusion._attachment import attach, attachment_of, can_attach
 from torch_ext.fusion._replay.replayer import attach_replayers
@@ -16,7 +17,7 @@ Model = TypeVar("Model", bound=Module)
 
 
 def accelerate(model: Model, *, cuda_graphs: bool = False, keep_classes: bool = False) -> Model:
-    """Gives the model's depthwise convolutions, norms and average pools our kernels; returns it.
+    """Gives the model's memory-bound layers our kernels, and returns it.
 
     They are fused with each other, and with the residuals and activations beside them, wherever a
     module's `forward` shows that to be safe. Every module stays the same object, so parameters,
@@ -63,7 +64,7 @@ def served(module: Module) -> Iterator[Module]:
     if isinstance(module, torch.jit.ScriptModule):
         return
     is_needed = isinstance(module, Layer) or _adapters.why_left(module) is None
-    is_block = False
+    is_block = any(record.may_lie_within(module) for record in RECORDS.values())
     for child in module.children():
         for found in served(child):
             is_block = True

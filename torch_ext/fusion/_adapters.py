@@ -9,7 +9,7 @@ from torch.nn import Module
 
 from torch_ext._ops import stand_in
 from torch_ext._ops.op import RECORDS, Step
-from torch_ext.nn._converted import CONVERSIONS, Layer
+from torch_ext.nn._converted import STOCK_CLASSES, Layer
 
 StepMaker = Callable[[Module], Step | None]
 
@@ -31,7 +31,7 @@ def why_left(layer: Module) -> str | None:
         return refusal
     if torch.nn.utils.parametrize.is_parametrized(layer):
         return "it is parametrized"
-    if kind is not stock and kind is not CONVERSIONS.get(stock):
+    if kind is not stock and STOCK_CLASSES.get(kind) is not stock:
         return f"it is an unknown subclass of {stock.__name__}"
     return (
         "its forward was replaced"
@@ -42,7 +42,7 @@ def why_left(layer: Module) -> str | None:
 
 def _step_maker(kind: type[Module]) -> StepMaker | None:
     if issubclass(kind, Layer):
-        return kind._step if kind in CONVERSIONS.values() else None  # type: ignore[return-value]
+        return kind._step if kind in STOCK_CLASSES else None  # type: ignore[return-value]
     record = record_for(kind)
     return record and functools.partial(stand_in.step_for, record, kind)
 

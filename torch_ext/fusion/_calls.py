@@ -1,5 +1,6 @@
 """Reading the calls in an FX graph, whichever front end made it."""
 
+import operator
 from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
@@ -36,6 +37,17 @@ class Activation(NamedTuple):
 
 def is_call(node: Node, targets: Container[object]) -> bool:
     return node.op in ("call_function", "call_method") and node.target in targets
+
+
+def is_product(node: Node) -> bool:
+    is_plain = len(node.args) == 2 and not node.kwargs
+    return is_plain and is_call(node, (operator.mul, torch.mul, "mul"))
+
+
+def keeps_pixels(stride: object, padding: object, groups: object) -> bool:
+    """Whether a 1x1 convolution with these is one matrix product."""
+    is_unpadded = padding in (0, (0, 0), [0, 0], "same", "valid")
+    return is_unpadded and stride in (1, (1, 1), [1, 1]) and groups == 1
 
 
 def is_activation_function(value: object) -> bool:

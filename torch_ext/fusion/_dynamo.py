@@ -1,20 +1,21 @@
 """The compile backend's front end: finds the steps in Dynamo's graph of any model."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from torch_ext._library import covers
 from torch_ext._ops import dispatch, layout
 from torch_ext._ops.op import RECORDS, Step
 from torch_ext._ops.run import run
 from torch_ext.fusion import _fused, _patterns
-from torch_ext.fusion._calls import bind, is_call
-from torch_ext.fusion._matcher import Matcher, Site
+from torch_ext.fusion._calls import bind, is_call, keeps_pixels
+from torch_ext.fusion._matcher import Matcher, Product, Site
 
 ExampleOf = Callable[[object], Tensor | None]
 Arguments = Sequence[tuple[str, object]]
@@ -22,11 +23,15 @@ Parts = Sequence[tuple[tuple[str, str, Arguments], _fused.Changes]]  # record, f
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _PURE = torch.conv1d, torch.conv2d, F.max_pool2d, F.linear
+_CONVOLUTION = {"weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 
 
 class _Call(NamedTuple):
     function: str
     arguments: Arguments
+
+
+_BLANK = _Call("", ())
 
 
 def rewrite(module: GraphModule, example_of: ExampleOf) -> dict[str, object]:
@@ -82,18 +87,34 @@ def _fuse(graph: Graph, sites: Sequence[Site], example_of: ExampleOf) -> None:
 
     def call_for(steps: Sequence[Site]) -> tuple[object, ...]:
         def source_of(site: Site) -> object:
-            return site.record.__name__, *site.source
+            return site.record.__name__, *(site.source or _BLANK)
 
         arguments, result = _fused.arguments_for(steps, source_of), example_of(steps[-1].nodes[-1])
         if is_left(steps):
             return stock_run, *arguments[:2]
         return fused_run, *arguments, result is not None and layout.is_channels_last(result)
 
-    matcher = Matcher(graph, sites, lambda node: is_call(node, _PURE))
+    product_of = functools.partial(_product_of, example_of)
+    matcher = Matcher(graph, sites, lambda node: is_call(node, _PURE), product_of)
     runs = _patterns.match(matcher)
     matcher.replace(
         [one for one in runs if not (is_left(one) and one[0].sample.is_stand_in)], call_for
     )
+
+
+def _product_of(
+    example_of: ExampleOf, node: Node, is_wanted: Callable[[int, int], bool]
+) -> Product | None:
+    given = bind(node, _CONVOLUTION) if is_call(node, (torch.conv2d,)) else None
+    if given is None or not keeps_pixels(given["stride"], given["padding"], given["groups"]):
+        return None
+    input, weight = node.args[0], example_of(given["weight"])
+    if weight is None or example_of(input) is None:
+        return None
+    is_fixed = all(type(size) is int for size in weight.shape) and weight.shape[2:] == (1, 1)
+    if not (is_fixed and isinstance(input, Node) and is_wanted(weight.size(1), weight.size(0))):
+        return None
+    return Product(input, given["weight"], given["bias"], weight.device) if covers(weight) else None
 
 
 def _is_channels_first(image: Tensor | None) -> bool:
@@ -103,10 +124,11 @@ def _is_channels_first(image: Tensor | None) -> bool:
 
 
 def _steps_of(parts: Parts) -> list[Step]:
-    return [
-        _fused.changed(RECORDS[record].from_call(function, dict(arguments)), changes)
-        for (record, function, arguments), changes in parts
-    ]
+    def step_of(record: str, function: str, arguments: Arguments) -> Step:
+        kind = RECORDS[record]
+        return kind.from_call(function, dict(arguments)) if function else kind()
+
+    return [_fused.changed(step_of(*source), changes) for source, changes in parts]
 
 
 def fused_run(
@@ -114,7 +136,7 @@ def fused_run(
 ) -> Tensor:
     """Gives the memory format that was traced, on which a later `view` may rely."""
     steps = _steps_of(parts)
-    output = run(input, steps) if sum is None else _fused.with_sum(run, input, steps[0], sum)
+    output = _fused.run_fused(run, input, steps, sum)
     if layout.is_channels_last(output) == channels_last:
         return output
     return (

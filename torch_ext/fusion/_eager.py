@@ -1,5 +1,6 @@
 """`accelerate`'s front end: finds the steps in a graph that was read from a module's `forward`."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 
@@ -11,24 +12,26 @@ from torch.fx import Node
 from torch_ext._ops import dispatch, stand_in
 from torch_ext._ops.op import Step
 from torch_ext.fusion import _adapters, _calls, _fused, _patterns
-from torch_ext.fusion._matcher import Matcher, Site
+from torch_ext.fusion._matcher import Matcher, Product, Site
 from torch_ext.fusion._programs import Function
 from torch_ext.fusion._source import effects
 from torch_ext.fusion._source.builder import Builder
 from torch_ext.fusion._source.frame import Rest
+from torch_ext.fusion._source.guards import Guards
 from torch_ext.fusion._source.syntax import UnreadableError
 from torch_ext.nn._converted import Layer
 
 # Stock layers that write nothing but a new tensor, and those that are read to see what they are.
 _PURE = "Conv", "Linear", "MaxPool", "AvgPool", "AdaptiveAvgPool"
-_READ = *_calls.ACTIVATION_LAYERS, torch.nn.Hardtanh, torch.nn.Identity
+_READ: tuple[type, ...] = *_calls.ACTIVATION_LAYERS, torch.nn.Hardtanh, torch.nn.Identity
+_READ += torch.nn.Sigmoid, torch.nn.Hardsigmoid
 
 
 def fused_run(
     input: Tensor, parts: Sequence[tuple[Step, _fused.Changes]], sum: _fused.PlainSum | None
 ) -> Tensor:
     steps = [_fused.changed(step, changes) for step, changes in parts]
-    return _run(input, steps) if sum is None else _fused.with_sum(_run, input, steps[0], sum)
+    return _fused.run_fused(_run, input, steps, sum)
 
 
 def _run(input: Tensor, steps: Sequence[Step]) -> Tensor:
@@ -105,18 +108,27 @@ class Fuser:
     def fuse(self, reader: Builder, rest: Rest | None) -> None:
         # Sites of an attempt that was taken back are no longer in the graph.
         sites = [self._sites[node] for node in reader.graph.nodes if node in self._sites]
-        matcher = Matcher(reader.graph, sites, _is_pure)
+        matcher = Matcher(
+            reader.graph, sites, _is_pure, functools.partial(_product_of, reader.guards)
+        )
         runs = _patterns.match(matcher)
         self.review(matcher, rest)
 
+        def expect_hosts(site: Site) -> None:
+            reader.guards.require("{}.hosts() == {}", site.source[0], site.sample.hosts())
+
         def source_of(site: Site) -> Node:
+            for part in site.merged:
+                expect_hosts(part)
+            if site.source is None:
+                return reader.guards.computed(type.__call__, reader.guards.held(site.record))
             step, layer = site.source
             if site.changes or site.sum or site.before or site in joined:
-                reader.guards.require("{}.hosts() == {}", step, site.sample.hosts())
+                expect_hosts(site)
             is_own = site.record is type(site.sample)
             return step if is_own else reader.guards.computed(site.record.from_layer, layer)
 
-        joined = {site.before for site in sites}
+        joined = {site.before for site in matcher.sites}
         matcher.replace(runs, lambda run: (fused_run, *_fused.arguments_for(run, source_of)))
 
     def review(self, matcher: Matcher, rest: Rest | None) -> None:
@@ -139,3 +151,29 @@ class Fuser:
 def _is_pure(node: Node) -> bool:
     is_layer = node.target in (conv2d, "forward")
     return is_layer and type(node.all_input_nodes[0].meta["value"]).__name__.startswith(_PURE)
+
+
+def _product_facts(layer: torch.nn.Conv2d) -> tuple[object, ...] | None:
+    """None unless the layer is a plain 1x1 convolution."""
+    weight = layer._parameters.get("weight")
+    is_plain = _calls.keeps_pixels(layer.stride, layer.padding, layer.groups)
+    if weight is None or not is_plain or weight.shape[2:] != (1, 1):
+        return None
+    return weight.shape, weight.device
+
+
+def _product_of(
+    guards: Guards, node: Node, is_wanted: Callable[[int, int], bool]
+) -> Product | None:
+    layer, input = node.args if node.target is conv2d else (None, None)
+    if not (isinstance(layer, Node) and isinstance(input, Node)):
+        return None
+    module = layer.meta["value"]
+    facts = _product_facts(module)
+    if facts is None or not is_wanted(module.weight.size(1), module.weight.size(0)):
+        return None
+    guards.require("{}({}) == {}", _product_facts, layer, facts)
+    weight, bias = (guards.attribute(layer, name) for name in ("weight", "bias"))
+    if not (isinstance(weight, Node) and isinstance(bias, Node) and weight.meta["is_plain"]):
+        return None
+    return Product(input, weight, None if module.bias is None else bias, module.weight.device)

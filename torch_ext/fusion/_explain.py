@@ -18,7 +18,7 @@ from torch_ext.fusion import _adapters, _calls
 from torch_ext.fusion._accelerate import expect_model, served
 from torch_ext.fusion._attachment import Attachment, attach, can_attach
 from torch_ext.fusion._eager import Fuser
-from torch_ext.fusion._matcher import Matcher
+from torch_ext.fusion._matcher import Matcher, Site
 from torch_ext.fusion._programs import Function
 from torch_ext.fusion._replay import replayer
 from torch_ext.fusion._report import Log
@@ -75,16 +75,20 @@ def _watched(model: Module, log: Log) -> Iterator[None]:
 
 def _note_step(step: Step, result: Tensor | None) -> None:
     log = _LOG.get()
-    layer, *activations = vars(step).get("origin") or [
-        log.callers[-1] if log.callers else log.model
-    ]
+    caller = log.callers[-1] if log.callers else log.model
+    layer, others, *activations = vars(step).get("origin") or (caller, ())
     if result is None:
-        log.leave(layer, "our kernels do not take this input here")
+        for one in (layer, *others):
+            log.leave(one, "our kernels do not take this input here")
     else:
         has_kernel = result.is_cpu or result.is_cuda
         log.note(layer, step, torch.ops.torch_ext._take_last_kernel(result) if has_kernel else "")
+        for one in others:
+            log.fuse(one)
     for activation in activations:
-        if result is not None and (vars(step).get("activation") or vars(step).get("gate")):
+        if result is not None and any(
+            fact.holds and fact.counts_as in ("activations", "gates") for fact in step.describe()
+        ):
             log.fuse(activation)
         else:
             log.leave(
@@ -116,17 +120,28 @@ class _Reviewer(Fuser):
         if rest is not None and rest.reason:
             log.unread[_place(rest.body.code, rest.body.statements[0].lineno)] = rest.reason
         for site in matcher.sites:
-            scopes = (node.meta["scope"] for node in site.nodes if _calls.activation_of(node))
-            leaves = (
-                scope[-1] for scope in scopes if scope and not scope[-1].meta["value"]._modules
-            )
-            site.changes["origin"] = site.source[1], *leaves
+            site.changes["origin"] = _origin_of(site)
         for node in matcher.graph.nodes:
             scope = node.meta.get("scope")
             is_called = scope and node.target is reader.call and node.args[0] is scope[-1]
             if scope and not is_called and node not in matcher.owners:
                 layer = scope[-1].meta["value"]
                 log.leave(layer, _why_alone(matcher, node) if _calls.activation_of(node) else None)
+
+
+def _origin_of(site: Site) -> tuple[object, ...]:
+    """The step's own layer, the others that it always stands for, and then its activations'."""
+    layers = {
+        node: node.meta["scope"][-1]
+        for node in site.nodes
+        if node.meta["scope"] and not node.meta["scope"][-1].meta["value"]._modules
+    }
+    activations = [node for node in layers if _calls.activation_of(node)]
+    if site.source is not None:
+        return site.source[1], (), *map(layers.get, activations)
+    last = [node for node in activations if node is site.nodes[-1]]
+    own, *others = (layer for node, layer in layers.items() if node not in last)
+    return own, tuple(others), *map(layers.get, last)
 
 
 def _why_alone(matcher: Matcher, activation: Node) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_ext._ops.activation import activation_code, stock_activation
 from torch_ext._ops.layout import is_channels_last
 from torch_ext._ops.op import Step
+from torch_ext._ops.run import observer
 from torch_ext.fusion._matcher import Site
 
 Changes = Iterable[tuple[str, object]]
@@ -28,9 +29,22 @@ def changed(step: Step, changes: Changes) -> Step:
     return step
 
 
-def with_sum(run: Run, input: Tensor, step: Step, sum: PlainSum) -> Tensor:
+def run_fused(run: Run, input: Tensor, steps: Sequence[Step], sum: PlainSum | None) -> Tensor:
+    if sum is not None:
+        return _with_sum(run, input, steps, sum)
+    first = 0
+    for index, step in enumerate(steps):
+        if step.is_optional and not (isinstance(input, Tensor) and step.takes(input)):
+            input = step.reference(run(input, steps[first:index]) if index > first else input)
+            first = index + 1
+            if tell := observer.get():
+                tell(step, None)
+    return run(input, steps[first:]) if first < len(steps) else input
+
+
+def _with_sum(run: Run, input: Tensor, steps: Sequence[Step], sum: PlainSum) -> Tensor:
     """A residual that broadcasts, or differs in dtype or format, is added by stock."""
-    (residual, is_in_place, comes_second), fields = sum, vars(step)
+    (residual, is_in_place, comes_second), step, fields = sum, steps[-1], vars(steps[-1])
     if (
         type(residual) is type(input)
         and isinstance(input, Tensor)
@@ -42,9 +56,9 @@ def with_sum(run: Run, input: Tensor, step: Step, sum: PlainSum) -> Tensor:
         )
     ):
         fields["residual"] = residual
-        return run(input, (step,))
+        return run(input, steps)
     activation, fields["activation"] = fields["activation"], None
-    output, add = run(input, (step,)), operator.iadd if is_in_place else operator.add
+    output, add = run(input, steps), operator.iadd if is_in_place else operator.add
     output = add(output, residual) if comes_second else add(residual, output)
     return stock_activation(
         output, activation_code(step.name, activation), fields["negative_slope"]

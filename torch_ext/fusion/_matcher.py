@@ -27,12 +27,25 @@ class Sum(NamedTuple):
     comes_second: bool  # the residual does
 
 
+class Product(NamedTuple):
+    """A dense 1x1 convolution at stride 1."""
+
+    input: Node
+    weight: Node
+    bias: Node | None
+    device: torch.device
+
+
+# Finds one in a node, if its numbers of input and output channels are wanted.
+ProductOf = Callable[[Node, Callable[[int, int], bool]], Product | None]
+
+
 @dataclass(eq=False)
 class Site:
     """Where a step stands in a graph."""
 
     sample: Step  # made from what the front end knew as it read
-    source: Any  # from which the front end makes the step at each call
+    source: Any  # from which the front end makes the step at each call; None for a blank one
     input: Node
     nodes: list[Node]  # in order
     record: type[Step] = field(init=False)
@@ -40,6 +53,7 @@ class Site:
     changes: dict[str, object] = field(default_factory=dict)  # to the step's fields
     sum: Sum | None = None
     before: "Site | None" = None  # in its run
+    merged: list["Site"] = field(default_factory=list)  # whose nodes it has taken over
 
     def __post_init__(self) -> None:
         self.record, self.hosts = type(self.sample), self.sample.hosts()
@@ -52,10 +66,15 @@ class Site:
 
 class Matcher:
     def __init__(
-        self, graph: Graph, sites: Sequence[Site], is_pure: Callable[[Node], bool]
+        self,
+        graph: Graph,
+        sites: Sequence[Site],
+        is_pure: Callable[[Node], bool],
+        product_of: ProductOf,
     ) -> None:
         """`is_pure` says whether a node writes nothing but a new tensor."""
-        self.graph, self.sites, self._is_pure = graph, sites, is_pure
+        self.graph, self.sites, self._is_pure = graph, list(sites), is_pure
+        self.product_of = product_of
         self.owners = {node: site for site in sites for node in site.nodes}
         self._places = {node: place for place, node in enumerate(graph.nodes)}
 
@@ -73,6 +92,16 @@ class Matcher:
             return False
         site.nodes = sorted([*site.nodes, *nodes], key=self._places.__getitem__)
         self.owners |= dict.fromkeys(nodes, site)
+        return True
+
+    def add(self, site: Site) -> bool:
+        """Adds a site that a pattern found among stock calls, if all can run at the last one."""
+        owners = {self.owners.get(node) for node in site.nodes} - {None}
+        if owners != set(site.merged) or not self.can_join([site]):
+            return False
+        self.owners |= dict.fromkeys(site.nodes, site)
+        self.sites = [*(other for other in self.sites if other not in site.merged), site]
+        self.sites.sort(key=lambda one: self._places[one.nodes[0]])
         return True
 
     def can_join(self, sites: Sequence[Site], others: Sequence[Node] = ()) -> bool:

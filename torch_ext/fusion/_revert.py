@@ -12,10 +12,10 @@ from torch_ext.fusion import layers
 from torch_ext.fusion._accelerate import Model, expect_model
 from torch_ext.fusion._attachment import detach
 from torch_ext.fusion._calls import ACTIVATION_LAYERS
-from torch_ext.nn._converted import CONVERSIONS
+from torch_ext.nn._converted import STOCK_CLASSES
 from torch_ext.nn.batch_norm import SyncSurvivor
 
-_STOCK: dict[type, type] = {ours: stock for stock, ours in CONVERSIONS.items()}
+_STOCK: dict[type, type] = dict(STOCK_CLASSES)
 _STOCK |= {nn.DepthwiseConv2dGLU: torch.nn.Conv2d, layers.SyncNormAct: torch.nn.SyncBatchNorm}
 _ACTIVATIONS = {name: kind for kind, name in ACTIVATION_LAYERS.items()}
 _PADS = {
@@ -51,6 +51,11 @@ def _revert_module(module: Any) -> None:
         own.pop("__module__", None)
     elif issubclass(kind, layers.SyncNormAct):
         _surround(module, [], [module._modules.pop(name) for name in ("drop", "act")])
+    elif issubclass(kind, nn.SqueezeExcite):
+        layers_in_order = [module.fc1, *_activation(own.pop("activation"), 0.01), module.fc2]
+        module._modules.clear()
+        module.__class__ = torch.nn.Sequential
+        module.append(_excitation(layers_in_order, own.pop("gate")).train(module.training))
     elif issubclass(kind, nn.DepthwiseConv2dGLU):
         names = "input_activation", "gate", "interleaved", "negative_slope"
         activation, gate, interleaved, slope = (own.pop(name) for name in names)
@@ -100,6 +105,19 @@ def _gate(name: str | None, slope: float, interleaved: bool) -> Module:
     return torch.fx.symbolic_trace(
         Gate()
     )  # which pickles as its code, and so needs no class of ours
+
+
+def _excitation(layers_in_order: list[Module], gate: str) -> Module:
+    class Excitation(Module):
+        def __init__(self) -> None:
+            super().__init__()
+            last = torch.nn.Sigmoid() if gate == "sigmoid" else torch.nn.Hardsigmoid()
+            self.gate = torch.nn.Sequential(*layers_in_order, last)
+
+        def forward(self, x: Tensor) -> Any:
+            return x * self.gate(x.mean((-2, -1), keepdim=True))
+
+    return torch.fx.symbolic_trace(Excitation())
 
 
 def _surround(layer: Module, before: list[Module], after: list[Module]) -> None:

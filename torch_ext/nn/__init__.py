@@ -2,7 +2,8 @@
 
 from torch_ext.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from torch_ext.nn.depthwise import DepthwiseConv1d, DepthwiseConv2d, DepthwiseConv2dGLU
-from torch_ext.nn.pool import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d
+from torch_ext.nn.pool import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool2d
+from torch_ext.nn.squeeze_excite import SqueezeExcite
 
 __all__ = [
     "AdaptiveAvgPool1d",
@@ -15,5 +16,7 @@ __all__ = [
     "DepthwiseConv1d",
     "DepthwiseConv2d",
     "DepthwiseConv2dGLU",
+    "MaxPool2d",
+    "SqueezeExcite",
     "SyncBatchNorm",
 ]

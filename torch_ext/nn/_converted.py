@@ -10,7 +10,8 @@ from torch_ext._ops import stand_in
 from torch_ext._ops.op import Step
 from torch_ext._ops.run import call
 
-CONVERSIONS: dict[type[Module], type["Layer"]] = {}  # from each stock class
+STOCK_CLASSES: dict[type[Module], type[Module]] = {}  # from each of our layers that has a record
+CONVERSIONS: dict[type[Module], type["Layer"]] = {}  # from those whose layers `accelerate` converts
 
 
 class Layer(Module):
@@ -20,10 +21,13 @@ class Layer(Module):
     _stock: ClassVar[type[Module]]
     _is_converted = False  # if so, it computes just what that class does
 
-    def __init_subclass__(cls, record: type[Step] | None = None, **others: object) -> None:
+    def __init_subclass__(
+        cls, record: type[Step] | None = None, converts: bool = True, **others: object
+    ) -> None:
         super().__init_subclass__(**others)
         if record is not None:
-            cls._record, cls._stock = record, cls.__bases__[-1]
+            cls._record, cls._stock = record, STOCK_CLASSES.setdefault(cls, cls.__bases__[-1])
+        if record is not None and converts:
             CONVERSIONS[cls._stock] = cls
             stand_in.is_patched(cls._stock)  # so that a compiler need not trace the first look
 

@@ -199,6 +199,15 @@ DEVICE uint32_t pair_at_most(uint32_t pair, uint32_t bounds) {
   return pair;
 }
 
+// Each half is all ones where the elements are equal.
+template <typename T>
+DEVICE uint32_t pair_equal(uint32_t a, uint32_t b) {
+  std::conditional_t<std::is_same_v<T, Half>, __half2_raw, __nv_bfloat162_raw> left, right;
+  memcpy(&left, &a, sizeof a), memcpy(&right, &b, sizeof b);
+  using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
+  return __heq2_mask(Pair(left), Pair(right));
+}
+
 // 1 / count for a count of 1 or more, in a fraction of a division's time.
 DEVICE double inverse_of_count(double count) {
   double inverse;

@@ -294,6 +294,15 @@ Ints dense_strides(const Ints& sizes, bool channels_last) {
   return strides;
 }
 
+Tensor in_format(const Argument& image, const Tensor& tensor, bool channels_last) {
+  const Ints strides = dense_strides(image.sizes, channels_last);
+  if (is_aligned(image.data, 16) && image.extents().has_strides_of({image.sizes, strides})) {
+    return tensor;
+  }
+  Tensor copy = image.allocate(image.sizes, strides, image.dtype());
+  return torch::stable::copy_(copy, tensor);
+}
+
 DeviceScope::DeviceScope([[maybe_unused]] const Argument& argument) {
 #ifdef USE_CUDA
   if (argument.device_type != aoti_torch_device_type_cuda()) {

@@ -111,6 +111,9 @@ void expect_separate(std::initializer_list<const Argument*> written,
 
 Ints dense_strides(const Ints& sizes, bool channels_last = false);
 
+// The image itself if it is dense in this format and aligned to 16 bytes, or else such a copy.
+Tensor in_format(const Argument& image, const Tensor& tensor, bool channels_last);
+
 // Makes an argument's device the current one while it lives.
 class DeviceScope : public Device {
  public:

@@ -18,6 +18,10 @@ struct Affine {
 template <typename V>
 struct Coefficients : Affine<V> {
   V slope, offset;
+
+  KERNEL_CODE V input_gradient(V g, V x) const {
+    return g * this->scale + ((x - this->mean) * slope + offset);
+  }
 };
 
 // One channel of a norm. On a GPU, nothing waits for the loads until `affine` is called.
@@ -47,6 +51,23 @@ KERNEL_CODE Affine<Acc<T>> read_norm(const Norm& norm, int channel) {
   RawNorm<T> raw;
   raw.load(norm, channel);
   return raw.affine(norm);
+}
+
+// One channel of a norm that a kernel applies or finishes; the identity if it is absent. `moments`
+// are backward's, and are null unless the norm took its statistics from the batch.
+template <typename T>
+KERNEL_CODE Coefficients<Acc<T>> read_coefficients(const Norm& norm, const double* moments,
+                                                   int channels, int channel) {
+  Coefficients<Acc<T>> result{{0, 1, 0}, 0, 0};
+  if (!norm) return result;
+  static_cast<Affine<Acc<T>>&>(result) = read_norm<T>(norm, channel);
+  if (!moments) return result;
+  const double* const entry = moments + channel;
+  const double invstd = static_cast<const Acc<T>*>(norm.spread.data)[channel * norm.spread.n];
+  const double share = -result.scale * inverse_of_count(entry[0]);
+  result.offset = share * entry[channels];
+  result.slope = share * entry[2 * int64_t(channels)] * invstd * invstd;
+  return result;
 }
 
 }  // namespace torch_ext

@@ -3,7 +3,8 @@
 //
 //            prologue: on the input, as it loads   epilogue: on the results
 //   forward  normalise and activate                sum the next norm's moments, or fold it in
-//   backward the same, for the weight gradient     apply the slope, and sum for the norm before
+//   backward the same, for the weight gradient,    apply the slope, and sum for the norm before,
+//            or finish the next norm's gradient    or finish that norm's gradient too
 #pragma once
 
 #include "common/activation_kind.h"

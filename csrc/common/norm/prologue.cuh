@@ -27,6 +27,21 @@ DEVICE void with_known_kind(const Activation& activation, Body body) {
   }
 }
 
+// Activates and rounds. Clamps take two 16-bit elements at once.
+template <typename T, Activation::Kind kKind, int kCount>
+DEVICE Pack<T, kCount> activated(const Activation& activation, float (&z)[kCount]) {
+  constexpr bool kClampsPairs = Pack<T, kCount>::kPaired && Activation::clamps(kKind);
+  if (!kClampsPairs) activate<float, kIsCoarse<T>>(activation, z);
+  auto pack = Pack<T, kCount>::from(z);
+  if constexpr (kClampsPairs) {
+    UNROLL for (uint32_t& pair : pack.items) {
+      pair = pair_at_least<T>(pair, 0);
+      if (kKind == Activation::relu6) pair = pair_at_most<T>(pair, narrow_pair<T>(6, 6));
+    }
+  }
+  return pack;
+}
+
 // The norm before a kernel, for kCount adjacent channels.
 template <typename T, int kCount>
 class NormPrologue {
@@ -55,22 +70,13 @@ class NormPrologue {
   DEVICE float centre(float x, int i) const { return x - mean_[i]; }
   DEVICE float normalize(float centred, int i) const { return fmaf(centred, scale_[i], bias_[i]); }
 
-  // Normalises and activates 16 bytes in place. Clamps take two 16-bit elements at once.
+  // Normalises and activates 16 bytes in place.
   template <Activation::Kind kKind>
   DEVICE void apply(const Activation& activation, char* chunk) const {
-    constexpr bool kClampsPairs = sizeof(T) == 2 && Activation::clamps(kKind);
     float z[kCount];
     Pack<T, kCount>::load(chunk).to(z);
     UNROLL for (int i = 0; i < kCount; ++i) z[i] = normalize(centre(z[i], i), i);
-    if (!kClampsPairs) activate<float, kIsCoarse<T>>(activation, z);
-    auto pack = Pack<T, kCount>::from(z);
-    if constexpr (kClampsPairs) {
-      UNROLL for (uint32_t& pair : pack.items) {
-        pair = pair_at_least<T>(pair, 0);
-        if (kKind == Activation::relu6) pair = pair_at_most<T>(pair, narrow_pair<T>(6, 6));
-      }
-    }
-    pack.store(chunk);
+    activated<T, kKind>(activation, z).store(chunk);
   }
 
  private:

@@ -5,9 +5,9 @@
 // FMA.
 #include <numeric>
 
+#include "common/cpu/panel.h"
 #include "common/cpu/parallel.h"
 #include "depthwise/cpu/arithmetic.h"
-#include "depthwise/cpu/panel.h"
 #include "depthwise/cpu/tiling.h"
 
 #include "common/activation.h"

@@ -7,7 +7,7 @@
 
 #include <span>
 
-#include "depthwise/cpu/panel.h"
+#include "common/cpu/panel.h"
 #include "depthwise/problem.h"
 
 #include "common/activation.h"

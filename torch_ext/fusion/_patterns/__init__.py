@@ -1,16 +1,29 @@
-"""A file for each way in which a step can take on the calls around it."""
+"""A file for each way in which a step can take on the calls around it, or be found among them."""
 
 from collections.abc import Sequence
 
 from torch_ext.fusion._matcher import Matcher, Site
-from torch_ext.fusion._patterns import activation, batch_counter, gated_conv, pending_norm, residual
+from torch_ext.fusion._patterns import (
+    activation,
+    batch_counter,
+    gated_conv,
+    pending_norm,
+    pointwise,
+    residual,
+    squeeze_excite,
+)
+
+_FINDERS = (squeeze_excite,)
 
 # Each is tried on every site before the next is on any.
-_PATTERNS = batch_counter, gated_conv, residual, activation, pending_norm
+_PATTERNS = batch_counter, gated_conv, residual, activation, pointwise, pending_norm
 
 
 def match(matcher: Matcher) -> Sequence[Sequence[Site]]:
+    for finder in _FINDERS:
+        for node in matcher.graph.nodes:
+            finder.find(matcher, node)
     for pattern in _PATTERNS:
-        for site in matcher.sites:
+        for site in list(matcher.sites):
             pattern.extend(matcher, site)
     return matcher.runs()

@@ -6,11 +6,9 @@ import torch
 from torch.fx import Node
 
 from torch_ext._ops.depthwise_glu import Glu
-from torch_ext.fusion._calls import activation_of, bind, is_call
+from torch_ext.fusion._calls import activation_of, bind, is_call, is_product
 from torch_ext.fusion._matcher import Matcher, Site
 from torch_ext.fusion._source.frame import unpack
-
-_PRODUCTS = operator.mul, torch.mul, "mul"
 
 
 def extend(matcher: Matcher, site: Site) -> None:
@@ -31,8 +29,8 @@ def extend(matcher: Matcher, site: Site) -> None:
     factor = reader if reader and gate else gates
     if product is None or matcher.only_reader(factor) is not product:
         return
-    is_product = is_call(product, _PRODUCTS) and len(product.args) == 2 and not product.kwargs
-    if not is_product or not matcher.absorb(site, {chunk, pair, values, gates, factor, product}):
+    nodes = {chunk, pair, values, gates, factor, product}
+    if not is_product(product) or not matcher.absorb(site, nodes):
         return
     site.record, site.hosts = Glu, frozenset()
     site.changes |= {"gate": gate and gate.name, "dim": given["dim"], "unbatched_rank": None}

@@ -21,4 +21,4 @@ def extend(matcher: Matcher, site: Site) -> None:
         case [Node() as residual] if len(reader.args) == 2 and (comes_second or not is_in_place):
             if matcher.absorb(site, [reader]):
                 site.sum = Sum(residual, is_in_place, comes_second)
-                site.hosts &= {"activation"}
+                site.hosts &= {"activation", "prologue"}

@@ -9,7 +9,7 @@
 
 #include "common/cpu/simd.h"
 
-namespace torch_ext::depthwise {
+namespace torch_ext {
 
 struct Interval {
   int64_t begin, end;
@@ -152,4 +152,4 @@ class Panel {
   std::vector<V> pixels_;
 };
 
-}  // namespace torch_ext::depthwise
+}  // namespace torch_ext

@@ -1,0 +1,78 @@
+"""Inverted residuals whose 1x1 convolutions host their norms, forward and backward.
+
+"cuDNN between ours" is the same block with those two convolutions left to cuDNN.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks import harness, report
+from torch_ext._ops.batch_norm import Norm
+from torch_ext._ops.depthwise import Depthwise
+from torch_ext._ops.pointwise import Pointwise
+from torch_ext._ops.run import run
+
+BATCH, DTYPE = 128, torch.bfloat16
+
+# The side of the input, the narrow and wide channels, and the stride.
+BLOCKS = [(112, 16, 96, 2), (56, 24, 144, 1), (56, 24, 72, 1), (28, 32, 192, 1), (28, 40, 240, 1)]
+BLOCKS += [(28, 48, 96, 1), (56, 64, 256, 1), (14, 64, 128, 1), (75, 16, 48, 1)]
+
+
+def ours(
+    stride: int, hosts: bool, x: Tensor, widen: Tensor, taps: Tensor, narrow: Tensor
+) -> Tensor:
+    first, second = (Norm(None, None, training=True, activation="silu") for _ in range(2))
+    middle = first, Depthwise(2, taps, None, stride, 1), second
+    if hosts:
+        return run(x, (Pointwise(widen, True), *middle, Pointwise(narrow)))
+    return F.conv2d(run(F.conv2d(x, widen), middle), narrow)
+
+
+def stock(stride: int, x: Tensor, widen: Tensor, taps: Tensor, narrow: Tensor) -> Tensor:
+    def activate(y: Tensor) -> Tensor:
+        return F.silu(F.batch_norm(y, None, None, training=True))
+
+    y = F.conv2d(activate(F.conv2d(x, widen)), taps, None, stride, 1, groups=len(taps))
+    return F.conv2d(activate(y), narrow)
+
+
+def make_row(side: int, narrow: int, wide: int, stride: int) -> harness.Row:
+    shape = BATCH, narrow, side, side
+
+    def make_arguments() -> list[Tensor]:
+        sizes = shape, (wide, narrow, 1, 1), (wide, 1, 3, 3), (narrow, wide, 1, 1)
+        return [harness.random_image(size, DTYPE, "last", "cuda") for size in sizes]
+
+    # The wide tensors each side of the depthwise convolution are moved 5 and 6 times.
+    before, after = BATCH * side**2, BATCH * (-(-side // stride)) ** 2
+    elements = before * (5 * wide + 3 * narrow) + after * (6 * wide + 3 * narrow)
+    return harness.Row(
+        "blocks",
+        f"{harness.describe(shape, DTYPE, 'last')} through {wide}, stride {stride}",
+        make_arguments,
+        functools.partial(ours, stride, True),
+        functools.partial(stock, stride),
+        elements * DTYPE.itemsize,
+        peers={"cuDNN between ours": functools.partial(ours, stride, False)},
+    )
+
+
+def rows() -> Iterator[harness.Row]:
+    return (make_row(*block) for block in BLOCKS)
+
+
+def main() -> None:
+    arguments = report.parse_arguments(__doc__)
+    if arguments.device != "cuda":
+        print("On a CPU, 1x1 convolutions are left to PyTorch.")
+        return
+    harness.publish("pointwise", arguments, rows())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+// One 1x1 convolution between a narrow tensor and a wide one, which hosts the norm on its wide
+// side.
+//
+//              forward                               backward
+//   widening   sums the next norm's moments          finishes that norm's gradient as it loads
+//   narrowing  applies the norm before as it loads   sums for that norm, and then finishes it
+//
+// A wide tensor that follows from a narrow one is worked out again, and not read or written.
+#pragma once
+
+#include "common/device.h"
+#include "common/norm/hosted.h"
+
+namespace torch_ext::pointwise {
+
+// torch_ext/_ops/pointwise.py has the same limits. Both sides are multiples of kChunk.
+constexpr int kMostNarrow = 64, kMostWide = 256, kChunk = 8;
+constexpr int kSlab = 32, kTilePixels = 16;
+
+enum class Pass { widen, narrow_gradient, narrow, sum_gradients, wide_gradient };
+
+struct Traits {
+  bool reads_wide, reads_narrow, writes_wide, writes_narrow, sums_for_norm, sums_for_weight;
+};
+
+HOST_DEVICE constexpr Traits traits_of(Pass pass) {
+  return {.reads_wide = pass != Pass::widen,
+          .reads_narrow = pass != Pass::narrow,
+          .writes_wide = pass == Pass::widen || pass == Pass::wide_gradient,
+          .writes_narrow = pass == Pass::narrow || pass == Pass::narrow_gradient,
+          .sums_for_norm = pass == Pass::widen || pass == Pass::sum_gradients,
+          .sums_for_weight = pass == Pass::narrow_gradient || pass == Pass::sum_gradients};
+}
+
+// Tensors are [pixel][channel], dense and aligned.
+struct Problem {
+  DType dtype;
+  bool backward, widens;
+  int pixels, narrow, wide;
+  const void *narrow_source, *wide_source;
+  void* target;
+  View weight, grad_weight;  // as [wide][narrow]
+
+  // `before` is the norm on the wide side, wherever that is. A widening backward finishes it only
+  // if it is there, and reads `moments`.
+  HostedNorms norms;
+  float* partial_weights;  // [partial][wide][padded narrow]
+
+  // The narrow side as a whole number of steps of a product.
+  HOST_DEVICE int depth() const { return round_up(narrow, 16); }
+  HOST_DEVICE int slabs() const { return ceil_div(wide, kSlab); }
+};
+
+// Defined in the CUDA library only.
+void run(const Problem& problem, const Device& device);
+
+}  // namespace torch_ext::pointwise

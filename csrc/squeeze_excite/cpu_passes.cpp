@@ -1,0 +1,114 @@
+// The passes over the images on the CPU. A task takes one part of one image's pixels. Vectors lie
+// along memory: across channels if those are last, and else along a plane.
+#include "common/cpu/parallel.h"
+#include "common/cpu/simd.h"
+
+#include "squeeze_excite/arithmetic.h"
+
+namespace torch_ext::squeeze_excite {
+namespace {
+
+template <typename T, Pass kPass>
+class Worker {
+ public:
+  using V = Vec<T>;
+  using Scalar = Acc<T>;
+  static constexpr int L = kLanes<T>, kSums = sums_of(kPass);
+  using Sums = std::array<V, kSums>;
+
+  explicit Worker(const Problem& p) : p_(p), layers_(ceil_div(p.channels, L)) {
+    const double* const moments =
+        kPass == Pass::gradient && p.norm_trains ? p.norms.moments : nullptr;
+    for (int c = 0; c < p.channels; ++c) {
+      const auto one = read_coefficients<T>(p.norms.before, moments, p.channels, c);
+      Channel<V>& layer = layers_[c / L];
+      layer.mean[c % L] = one.mean, layer.scale[c % L] = one.scale, layer.bias[c % L] = one.bias;
+      layer.slope[c % L] = one.slope, layer.offset[c % L] = one.offset;
+    }
+  }
+
+  void run_task(int image, int part) {
+    for (int c = 0; !is_summing(kPass) && c < p_.channels; c += L) {
+      const V logits = load(p_.vectors<Scalar>(p_.saved, image).logits + c, p_.channels - c);
+      layers_[c / L].gate = gate_of<Scalar>(p_, logits);
+      if (kPass != Pass::gradient) continue;
+      layers_[c / L].grad_mean =
+          load(p_.vectors<Scalar>(p_.gradients, image).means + c, p_.channels - c);
+    }
+    const Share<int> pixels(p_.plane, p_.tiling.parts, part);
+    const int64_t start = int64_t(image) * p_.channels * p_.plane;
+    p_.channels_last ? walk_pixels(image, part, start, pixels)
+                     : walk_planes(image, part, start, pixels);
+  }
+
+ private:
+  void walk_pixels(int image, int part, int64_t start, Share<int> pixels) {
+    sums_.assign(layers_.size(), Sums{});
+    for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) {
+      for_each_vector<T>(p_.channels, [&](int c, auto lanes) __attribute__((always_inline)) {
+        take(start + pixel * p_.channels + c, lanes, layers_[c / L], sums_[c / L]);
+      });
+    }
+    for (int s = 0; is_summing(kPass) && s < p_.sum_count(); ++s) {
+      for (int c = 0; c < p_.channels; c += L) {
+        store(p_.sums_at<Scalar>(image, part, s) + c, sums_[c / L][s], p_.channels - c);
+      }
+    }
+  }
+
+  void walk_planes(int image, int part, int64_t start, Share<int> pixels) {
+    for (int c = 0; c < p_.channels; ++c) {
+      const Channel<V>& layer = layers_[c / L];
+      const auto own = [&](V lanes) { return splat<V>(lanes[c % L]); };
+      const Channel<V> channel{{{own(layer.mean), own(layer.scale), own(layer.bias)},
+                                own(layer.slope),
+                                own(layer.offset)},
+                               own(layer.gate),
+                               own(layer.grad_mean)};
+      Sums sums{};
+      for_each_vector<T>(pixels.size(), [&](int i, auto lanes) __attribute__((always_inline)) {
+        take(start + int64_t(c) * p_.plane + pixels.begin + i, lanes, channel, sums);
+      });
+      for (int s = 0; is_summing(kPass) && s < p_.sum_count(); ++s) {
+        p_.sums_at<Scalar>(image, part, s)[c] = lane_sum(sums[s]);
+      }
+    }
+  }
+
+  INLINE void take(int64_t offset, int lanes, const Channel<V>& channel, Sums& sums) const {
+    const bool has_other = kPass != Pass::pool && p_.other;
+    const V x[] = {load(static_cast<const T*>(p_.input) + offset, lanes)};
+    const V other[] = {has_other ? load(static_cast<const T*>(p_.other) + offset, lanes) : V{}};
+    V results[kSums][1];
+    process<kPass, Scalar, false>(p_, {channel}, x, other, results);
+    if (!is_summing(kPass)) return store(static_cast<T*>(p_.result) + offset, results[0][0], lanes);
+    UNROLL for (int s = 0; s < kSums; ++s) {
+      sums[s] += lanes == L ? results[s][0] : select_by_bits((1u << lanes) - 1, results[s][0], V{});
+    }
+  }
+
+  const Problem& p_;
+  std::vector<Channel<V>> layers_;  // a vector of channels each
+  std::vector<Sums> sums_;
+};
+
+}  // namespace
+
+template <Pass kPass>
+void run_pass(const Problem& p, const Device&) {
+  const int parts = p.tiling.parts;
+  const double work = 4.0 * p.batch * p.channels * p.plane;
+  dispatch_dtype(p.dtype, [&]<typename T>(T) {
+    parallel_for(int64_t(p.batch) * parts, work, [&](int64_t begin, int64_t end) {
+      Worker<T, kPass> worker(p);
+      for (int64_t task = begin; task < end; ++task) worker.run_task(task / parts, task % parts);
+    });
+  });
+}
+
+template void run_pass<Pass::pool>(const Problem&, const Device&);
+template void run_pass<Pass::scale>(const Problem&, const Device&);
+template void run_pass<Pass::sum_gradients>(const Problem&, const Device&);
+template void run_pass<Pass::gradient>(const Problem&, const Device&);
+
+}  // namespace torch_ext::squeeze_excite
