@@ -58,6 +58,7 @@ def make_row(side: int, narrow: int, wide: int, stride: int) -> harness.Row:
         functools.partial(ours, stride, True),
         functools.partial(stock, stride),
         elements * DTYPE.itemsize,
+        is_chain=True,
         peers={"cuDNN between ours": functools.partial(ours, stride, False)},
     )
 

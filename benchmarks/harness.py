@@ -28,6 +28,7 @@ class Row:
     compiles: bool = True  # whether torch.compile is timed too
     rotates: bool = True  # over inputs that leave the cache
     has_kink: bool = False  # where the activation's slope jumps
+    is_chain: bool = False  # of layers, whose roundings add up as stock's do
     peers: Mapping[str, Operator] = field(default_factory=dict)  # to time besides stock
 
 
@@ -61,9 +62,11 @@ def verify(row: Row, arguments: Sequence[Tensor], gradient: Tensor) -> None:
     limits = torch.finfo(gradient.dtype)
     tolerance, subnormal_step = max(2 * limits.eps, 1e-3), limits.tiny * limits.eps
     results = forward_and_backward(row.ours, arguments, gradient)
-    for index, (found, exact) in enumerate(zip(results, expected, strict=True)):
+    stocks = forward_and_backward(row.stock, arguments, gradient) if row.is_chain else expected
+    for index, (found, stock, exact) in enumerate(zip(results, stocks, expected, strict=True)):
         miss, name = found - exact, f"{row.name}, result {index} of shape {list(exact.shape)}"
-        wrong = int((~(miss.abs() <= tolerance * exact.abs().max() + subnormal_step)).sum())
+        allowed = torch.maximum(tolerance * exact.abs().max(), 2 * (stock - exact).abs().max())
+        wrong = int((~(miss.abs() <= allowed + subnormal_step)).sum())
         # The gradient of a value within rounding of a kink may take either slope.
         if wrong > (exact.numel() // 1_000_000 if row.has_kink and index else 0):
             raise AssertionError(f"{name}: {wrong} wrong elements")

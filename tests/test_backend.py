@@ -71,16 +71,16 @@ def test_rewritten_graphs():
         "\n\n".join(texts),
         """\
 {}
-conv2d [Norm+relu > Depthwise > Norm+relu] mean conv2d relu conv2d sigmoid mul conv2d [Norm+residual] conv2d [Norm+relu] conv2d conv2d [Norm] [Norm+residual+relu] [Depthwise] [Pool] adaptive_avg_pool2d
+conv2d [Norm+relu > Depthwise > Norm+relu > Excite+sigmoid] conv2d [Norm+residual] conv2d [Norm+relu] conv2d conv2d [Norm] [Norm+residual+relu] [Depthwise] [Pool] adaptive_avg_pool2d
 
 {}
-conv2d [Norm+relu > Depthwise > Norm+relu] mean conv2d relu conv2d sigmoid mul conv2d [Norm+residual] conv2d [Norm+relu] conv2d conv2d [Norm] [Norm+residual+relu] [Depthwise] avg_pool2d stock[Pool]
+conv2d [Norm+relu > Depthwise > Norm+relu > Excite+sigmoid] conv2d [Norm+residual] conv2d [Norm+relu] conv2d conv2d [Norm] [Norm+residual+relu] [Depthwise] avg_pool2d stock[Pool]
 
 {}
-conv2d [Norm+relu > Depthwise > Norm+relu] mean conv2d relu conv2d sigmoid mul conv2d batch_norm add conv2d batch_norm relu conv2d batch_norm conv2d batch_norm iadd relu [Depthwise] [Pool] adaptive_avg_pool2d
+conv2d [Norm+relu > Depthwise > Norm+relu > Excite+sigmoid] conv2d batch_norm add conv2d batch_norm relu conv2d batch_norm conv2d batch_norm iadd relu [Depthwise] [Pool] adaptive_avg_pool2d
 
 {'layout_optimization': False}
-conv2d [Norm+relu > Depthwise > Norm+relu] mean conv2d relu conv2d sigmoid mul conv2d [Norm+residual] conv2d [Norm+relu] conv2d conv2d [Norm] [Norm+residual+relu] [Depthwise] [Pool] adaptive_avg_pool2d
+conv2d [Norm+relu > Depthwise > Norm+relu > Excite+sigmoid] conv2d [Norm+residual] conv2d [Norm+relu] conv2d conv2d [Norm] [Norm+residual+relu] [Depthwise] [Pool] adaptive_avg_pool2d
 
 {}
 conv2d add_ batch_norm relu conv2d add_ batch_norm iadd relu""",
@@ -125,7 +125,7 @@ def test_inference_under_autocast_with_every_size_dynamic(device):
         compiled(x)
         with kernel_ops() as called:
             torch.testing.assert_close(compiled(x), stock(x), rtol=0.02, atol=0.02)
-    assert called == {"_depthwise_normed_infer": 1}
+    assert called == {"_depthwise_normed_infer": 1, "_squeeze_excite_forward": 1}
 
 
 def test_checkpointed_block(device):

@@ -152,7 +152,7 @@ def test_the_line_that_could_not_be_read_is_named(capsys):
 def test_efficientnet_fits_one_screen(device, explained):
     model = timm.create_model("efficientnet_b0").to(device)
     report = explained(model, torch.randn(2, 3, 64, 64, device=device)).splitlines()
-    assert len(report) <= 24 and "66 layers" in report[1] and "activations: 33" in report[2]
+    assert len(report) <= 24 and "82 layers" in report[1] and "activations: 33" in report[2]
 
 
 @pytest.mark.cuda

@@ -80,6 +80,12 @@ def test_hosts_a_norm_a_residual_and_an_activation(case, dtype, layout, device):
     check(case, device, dtype, DENSE[layout], roundings=3)
 
 
+@pytest.mark.cuda
+def test_products_on_a_gpu_without_clusters(switch):
+    switch(2)
+    check(cases.excite((9, 520, 2, 4), 40, activation="silu"), "cuda", torch.float32, channels_last)
+
+
 @pytest.mark.parametrize("after", [None, "relu", "silu"])
 def test_second_derivatives_of_a_run(after, device):
     case = hosting((3, 4, 3, 3), (True, "silu"), after)

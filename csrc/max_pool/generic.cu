@@ -8,7 +8,7 @@
 namespace torch_ext::max_pool {
 namespace {
 
-template <typename T, int V, typename Winner>
+template <typename T, int V, typename Winner, bool kNormed>
 __global__ void __launch_bounds__(kThreads)
     pool(const __grid_constant__ Problem p, const Strips strips) {
   using Scalar = Acc<T>;
@@ -16,10 +16,13 @@ __global__ void __launch_bounds__(kThreads)
   await_previous_kernel();
   if (!strips.find(at)) return;
   Affine<Scalar> norm[V];
-  if (p.norms.before) {
+  if (kNormed) {
     UNROLL for (int i = 0; i < V; ++i) norm[i] = read_norm<T>(p.norms.before, at.channel + i);
   }
   const Range across = p.w.taps_of(at.column);
+  const T* const left =
+      p.image.at<T>(at.image, at.channel, 0, p.w.position(at.column, across.begin));
+  const int64_t step_down = p.h.dilation * p.image.h, step_across = p.w.dilation * p.image.w;
 
   for (int row = at.rows.begin; row < at.rows.end; ++row) {
     const Range down = p.h.taps_of(row);
@@ -28,19 +31,23 @@ __global__ void __launch_bounds__(kThreads)
     UNROLL for (int i = 0; i < V; ++i) {
       best[i] = -INFINITY, winner[i] = down.begin * p.w.kernel + across.begin;
     }
-    for (int y = down.begin; y < down.end; ++y) {
-      const T* const line = p.image.at<T>(at.image, at.channel, p.h.position(row, y));
-      for (int x = across.begin; x < across.end; ++x) {
+    const T* line = left + p.h.position(row, down.begin) * p.image.h;
+#pragma unroll 1
+    for (int y = down.begin; y < down.end; ++y, line += step_down) {
+      const T* pixel = line;
+      const int end = y * p.w.kernel + across.end;
+#pragma unroll 2
+      for (int tap = y * p.w.kernel + across.begin; tap < end; ++tap, pixel += step_across) {
         Scalar values[V];
-        Pack<T, V>::load(line + p.w.position(at.column, x) * p.image.w).to(values);
-        if (p.norms.before) {
+        Pack<T, V>::load(pixel).to(values);
+        if (kNormed) {
           UNROLL for (int i = 0; i < V; ++i) values[i] = norm[i].normalize(values[i]);
           activate<Scalar>(p.norms.input_activation, values);
           Pack<T, V>::from(values).to(values);
         }
         UNROLL for (int i = 0; i < V; ++i) {
           const bool wins = values[i] > best[i] || values[i] != values[i];
-          if (wins) best[i] = values[i], winner[i] = y * p.w.kernel + x;
+          if (wins) best[i] = values[i], winner[i] = tap;
         }
       }
     }
@@ -53,35 +60,41 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <typename T, int V, typename Winner>
+template <typename T, int V, typename Winner, bool kDilates>
 __global__ void __launch_bounds__(kThreads)
     gather(const __grid_constant__ Problem p, const Strips strips) {
   Strip at;
   await_previous_kernel();
   if (!strips.find(at)) return;
-  // The tap of a window that lies on a position, or -1 in a gap that dilation leaves.
-  const auto tap_on = [](const Axis& axis, int window, int position) {
+  // The tap of a window that lies on a position. In a gap that dilation leaves, it is so far below
+  // zero that no winner has it.
+  const auto tap_on = [](const Axis& axis, int window, int position, int scale) {
     const int distance = position - axis.position(window, 0);
-    if (axis.dilation == 1) return distance;
-    return distance % axis.dilation ? -1 : distance / axis.dilation;
+    if (!kDilates) return distance * scale;
+    return distance % axis.dilation ? INT_MIN / 2 : distance / axis.dilation * scale;
   };
   const Range columns = p.w.windows_over(at.column);
+  const T* const pooled = p.pooled.at<T>(at.image, at.channel, 0, columns.begin);
+  const Winner* const winners = p.winners.at<Winner>(at.image, at.channel, 0, columns.begin);
 
   for (int y = at.rows.begin; y < at.rows.end; ++y) {
     const Range rows = p.h.windows_over(y);
     Acc<T> sums[V] = {};
+#pragma unroll 1
     for (int row = rows.begin; row < rows.end; ++row) {
-      const int down = tap_on(p.h, row, y);
+      const int down = tap_on(p.h, row, y, p.w.kernel);
+      const T* gradient = pooled + row * p.pooled.h;
+      const Winner* winner = winners + row * p.winners.h;
+#pragma unroll 2
       for (int column = columns.begin; column < columns.end; ++column) {
-        const int across = tap_on(p.w, column, at.column);
-        if (down < 0 || across < 0) continue;
+        const int tap = down + tap_on(p.w, column, at.column, 1);
         Acc<T> gradients[V];
-        Pack<T, V>::load(p.pooled.at<T>(at.image, at.channel, row, column)).to(gradients);
-        const auto winners = *reinterpret_cast<const Winners<Winner, V>*>(
-            p.winners.at<Winner>(at.image, at.channel, row, column));
+        Pack<T, V>::load(gradient).to(gradients);
+        const auto taps = *reinterpret_cast<const Winners<Winner, V>*>(winner);
         UNROLL for (int i = 0; i < V; ++i) {
-          if (winners.of[i] == down * p.w.kernel + across) sums[i] += gradients[i];
+          if (taps.of[i] == tap) sums[i] += gradients[i];
         }
+        gradient += p.pooled.w, winner += p.winners.w;
       }
     }
     Pack<T, V>::from(sums).store(p.image.at<T>(at.image, at.channel, y, at.column));
@@ -92,10 +105,15 @@ template <typename T, int V, typename Winner>
 void launch_generic(const Problem& p, const Device& device) {
   if (p.backward) {
     const Strips strips(p, V, p.h.input, p.w.input, 1, device.limits);
-    return launch<gather<T, V, Winner>>(device, strips.grid(), p, strips);
+    return dispatch_value<false, true>(
+        p.h.dilation > 1 || p.w.dilation > 1, [&]<typename Dilates>(Dilates) {
+          launch<gather<T, V, Winner, Dilates::value>>(device, strips.grid(), p, strips);
+        });
   }
   const Strips strips(p, V, p.h.output, p.w.output, 1, device.limits);
-  launch<pool<T, V, Winner>>(device, strips.grid(), p, strips);
+  dispatch_value<false, true>(bool(p.norms.before), [&]<typename Normed>(Normed) {
+    launch<pool<T, V, Winner, Normed::value>>(device, strips.grid(), p, strips);
+  });
 }
 
 }  // namespace

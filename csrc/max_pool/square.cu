@@ -9,8 +9,10 @@
 namespace torch_ext::max_pool {
 namespace {
 
-template <int V>
-constexpr int kRowsInStep = V == 1 ? 4 : 2;
+template <int V, int K>
+constexpr int kRowsInStep = V == 1  ? 4
+                            : K > 3 ? 1
+                                    : 2;
 
 DEVICE int clamped(int position, int size) { return min(max(position, 0), size - 1); }
 
@@ -79,7 +81,7 @@ struct Best {
 template <typename T, int V, int K, int S, bool kNormed>
 __global__ void __launch_bounds__(kThreads)
     pool(const __grid_constant__ Problem p, const Strips strips) {
-  constexpr int kOutputs = kRowsInStep<V>, kRows = (kOutputs - 1) * S + K;
+  constexpr int kOutputs = kRowsInStep<V, K>, kRows = (kOutputs - 1) * S + K;
   Strip at;
   await_previous_kernel();
   if (!strips.find(at)) return;
@@ -141,7 +143,7 @@ __global__ void __launch_bounds__(kThreads)
 template <typename T, int V, int K, int S>
 __global__ void __launch_bounds__(kThreads)
     gather(const __grid_constant__ Problem p, const Strips strips) {
-  constexpr int kCells = kRowsInStep<V>, kReach = ceil_div(K, S), kRows = kCells + kReach - 1;
+  constexpr int kCells = kRowsInStep<V, K>, kReach = ceil_div(K, S), kRows = kCells + kReach - 1;
   using Bytes = Winners<uint8_t, V>;
   Strip at;
   await_previous_kernel();
@@ -200,7 +202,7 @@ bool try_window(const Problem& p, const Device& device) {
   if (!fits(p.h) || !fits(p.w) || (p.norms.before && !kHostsNorm)) return false;
   dispatch_vector<4>(p, [&]<typename T, int V>() {
     const auto strips_of = [&](int height, int width) {
-      return Strips(p, V, height, width, kRowsInStep<V>, device.limits);
+      return Strips(p, V, height, width, kRowsInStep<V, K>, device.limits);
     };
     if (p.backward) {
       const Strips cells =
@@ -220,7 +222,8 @@ bool run_square(const Problem& p, const Device& device) {
   if (p.dtype == DType::float64 || std::max({p.image.h, p.pooled.h, p.winners.h}) >= 1 << 29) {
     return false;
   }
-  return try_window<3, 2>(p, device) || try_window<2, 2>(p, device) || try_window<3, 1>(p, device);
+  return try_window<3, 2>(p, device) || try_window<2, 2>(p, device) ||
+         try_window<3, 1>(p, device) || try_window<5, 1>(p, device);
 }
 
 }  // namespace torch_ext::max_pool

@@ -29,18 +29,19 @@ struct Channel : Coefficients<V> {
 };
 
 // Works out what a pass sums or stores for each element. Element i is of channel i % kChannels.
-template <Pass kPass, typename Scalar, bool kRough, typename V, int kCount, int kChannels>
+template <Pass kPass, typename Scalar, bool kRough, bool kIsNormed = true, typename V, int kCount,
+          int kChannels>
 KERNEL_CODE void process(const Problem& p, const Channel<V> (&channels)[kChannels],
                          const V (&x)[kCount], const V (&other)[kCount],
                          V (&results)[sums_of(kPass)][kCount]) {
   V a[kCount], slopes[kCount];
   UNROLL for (int i = 0; i < kCount; ++i) {
-    a[i] = channels[i % kChannels].normalize(x[i]), slopes[i] = V{} + 1;
+    a[i] = kIsNormed ? channels[i % kChannels].normalize(x[i]) : x[i], slopes[i] = V{} + 1;
   }
-  if (kPass == Pass::sum_gradients || kPass == Pass::gradient) {
+  if (kIsNormed && (kPass == Pass::sum_gradients || kPass == Pass::gradient)) {
     activate_backward<Scalar, kRough>(p.norms.input_activation, a, slopes);
   }
-  if (kPass != Pass::gradient) activate<Scalar, kRough>(p.norms.input_activation, a);
+  if (kIsNormed && kPass != Pass::gradient) activate<Scalar, kRough>(p.norms.input_activation, a);
 
   UNROLL for (int i = 0; i < kCount; ++i) {
     const Channel<V>& channel = channels[i % kChannels];
@@ -55,7 +56,9 @@ KERNEL_CODE void process(const Problem& p, const Channel<V> (&channels)[kChannel
       results[kS][i] = slopes[i], results[kSXc][i] = s_xc;
     } else {
       const V g = (other[i] * channel.gate + channel.grad_mean) * slopes[i];
-      results[0][i] = p.norm_trains ? channel.input_gradient(g, x[i]) : g * channel.scale;
+      results[0][i] = !kIsNormed      ? g
+                      : p.norm_trains ? channel.input_gradient(g, x[i])
+                                      : g * channel.scale;
     }
   }
   if (kPass == Pass::scale) activate<Scalar, kRough>(p.activation, results[0]);

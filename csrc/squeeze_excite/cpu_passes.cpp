@@ -8,18 +8,22 @@
 namespace torch_ext::squeeze_excite {
 namespace {
 
-template <typename T, Pass kPass>
+// Vectors that are taken together, so that the choice of activation is made once for them.
+constexpr int kRun = 4;
+
+// Without kIsNormed, the norm's arithmetic and its sums are compiled away.
+template <typename T, Pass kPass, bool kIsNormed>
 class Worker {
  public:
   using V = Vec<T>;
   using Scalar = Acc<T>;
-  static constexpr int L = kLanes<T>, kSums = sums_of(kPass);
+  static constexpr int L = kLanes<T>, kSums = kIsNormed ? sums_of(kPass) : 1;
   using Sums = std::array<V, kSums>;
 
   explicit Worker(const Problem& p) : p_(p), layers_(ceil_div(p.channels, L)) {
     const double* const moments =
         kPass == Pass::gradient && p.norm_trains ? p.norms.moments : nullptr;
-    for (int c = 0; c < p.channels; ++c) {
+    for (int c = 0; kIsNormed && c < p.channels; ++c) {
       const auto one = read_coefficients<T>(p.norms.before, moments, p.channels, c);
       Channel<V>& layer = layers_[c / L];
       layer.mean[c % L] = one.mean, layer.scale[c % L] = one.scale, layer.bias[c % L] = one.bias;
@@ -44,12 +48,16 @@ class Worker {
  private:
   void walk_pixels(int image, int part, int64_t start, Share<int> pixels) {
     sums_.assign(layers_.size(), Sums{});
-    for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) {
+    const auto take_pixels = [&]<int kCount>(int64_t pixel) {
       for_each_vector<T>(p_.channels, [&](int c, auto lanes) __attribute__((always_inline)) {
-        take(start + pixel * p_.channels + c, lanes, layers_[c / L], sums_[c / L]);
+        take<kCount>(start + pixel * p_.channels + c, p_.channels, lanes, layers_[c / L],
+                     sums_[c / L]);
       });
-    }
-    for (int s = 0; is_summing(kPass) && s < p_.sum_count(); ++s) {
+    };
+    int pixel = pixels.begin;
+    for (; pixel + kRun <= pixels.end; pixel += kRun) take_pixels.template operator()<kRun>(pixel);
+    for (; pixel < pixels.end; ++pixel) take_pixels.template operator()<1>(pixel);
+    for (int s = 0; is_summing(kPass) && s < kSums; ++s) {
       for (int c = 0; c < p_.channels; c += L) {
         store(p_.sums_at<Scalar>(image, part, s) + c, sums_[c / L][s], p_.channels - c);
       }
@@ -66,24 +74,38 @@ class Worker {
                                own(layer.gate),
                                own(layer.grad_mean)};
       Sums sums{};
-      for_each_vector<T>(pixels.size(), [&](int i, auto lanes) __attribute__((always_inline)) {
-        take(start + int64_t(c) * p_.plane + pixels.begin + i, lanes, channel, sums);
+      int64_t offset = start + int64_t(c) * p_.plane + pixels.begin;
+      const int64_t end = offset + pixels.size();
+      for (; offset + kRun * L <= end; offset += kRun * L) take<kRun>(offset, L, L, channel, sums);
+      for_each_vector<T>(end - offset, [&](int i, auto lanes) __attribute__((always_inline)) {
+        take<1>(offset + i, 0, lanes, channel, sums);
       });
-      for (int s = 0; is_summing(kPass) && s < p_.sum_count(); ++s) {
+      for (int s = 0; is_summing(kPass) && s < kSums; ++s) {
         p_.sums_at<Scalar>(image, part, s)[c] = lane_sum(sums[s]);
       }
     }
   }
 
-  INLINE void take(int64_t offset, int lanes, const Channel<V>& channel, Sums& sums) const {
-    const bool has_other = kPass != Pass::pool && p_.other;
-    const V x[] = {load(static_cast<const T*>(p_.input) + offset, lanes)};
-    const V other[] = {has_other ? load(static_cast<const T*>(p_.other) + offset, lanes) : V{}};
-    V results[kSums][1];
-    process<kPass, Scalar, false>(p_, {channel}, x, other, results);
-    if (!is_summing(kPass)) return store(static_cast<T*>(p_.result) + offset, results[0][0], lanes);
-    UNROLL for (int s = 0; s < kSums; ++s) {
-      sums[s] += lanes == L ? results[s][0] : select_by_bits((1u << lanes) - 1, results[s][0], V{});
+  template <int kCount>
+  INLINE void take(int64_t offset, int64_t step, int lanes, const Channel<V>& channel,
+                   Sums& sums) const {
+    const T* const input = static_cast<const T*>(p_.input) + offset;
+    const T* const given = static_cast<const T*>(p_.other);
+    V x[kCount], other[kCount], results[sums_of(kPass)][kCount];
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      x[i] = load(input + i * step, lanes);
+      other[i] = kPass != Pass::pool && given ? load(given + offset + i * step, lanes) : V{};
+    }
+    process<kPass, Scalar, false, kIsNormed>(p_, {channel}, x, other, results);
+    if constexpr (is_summing(kPass)) {
+      UNROLL for (int s = 0; s < kSums; ++s) {
+        UNROLL for (int i = 1; i < kCount; ++i) results[s][0] += results[s][i];
+        sums[s] +=
+            lanes == L ? results[s][0] : select_by_bits((1u << lanes) - 1, results[s][0], V{});
+      }
+    } else {
+      T* const result = static_cast<T*>(p_.result) + offset;
+      UNROLL for (int i = 0; i < kCount; ++i) store(result + i * step, results[0][i], lanes);
     }
   }
 
@@ -100,8 +122,10 @@ void run_pass(const Problem& p, const Device&) {
   const double work = 4.0 * p.batch * p.channels * p.plane;
   dispatch_dtype(p.dtype, [&]<typename T>(T) {
     parallel_for(int64_t(p.batch) * parts, work, [&](int64_t begin, int64_t end) {
-      Worker<T, kPass> worker(p);
-      for (int64_t task = begin; task < end; ++task) worker.run_task(task / parts, task % parts);
+      const auto work_with = [&](auto worker) {
+        for (int64_t task = begin; task < end; ++task) worker.run_task(task / parts, task % parts);
+      };
+      p.norms.before ? work_with(Worker<T, kPass, true>(p)) : work_with(Worker<T, kPass, false>(p));
     });
   });
 }

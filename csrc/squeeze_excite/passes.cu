@@ -39,7 +39,11 @@ __global__ void __launch_bounds__(kMostPassThreads, sizeof(T) < 8 ? 2 : 1)
   constexpr int kFields = kChannelFields<Scalar>, kRun = kChannels < 4 ? kChannels : 4;
   // Where the sums need the registers, fewer items are in flight, and each is taken in halves.
   constexpr bool kIsTight = kSums * kChannels > 32;
-  constexpr int kLoadsInFlight = kIsTight ? 3 : 4, kPiece = kIsTight ? V / 2 : V;
+  constexpr int kLoadsInFlight = kIsTight               ? 3
+                                 : kPass == Pass::pool  ? 8
+                                 : kPass == Pass::scale ? 6
+                                                        : 4;
+  constexpr int kPiece = kIsTight ? V / 2 : V;
   constexpr int kPieceChannels = kChannelsLast ? kPiece : 1;
   const Tiling& t = p.tiling;
   const int group = blockIdx.x % t.groups, part = blockIdx.x / t.groups % t.parts,

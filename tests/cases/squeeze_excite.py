@@ -70,6 +70,7 @@ CASES = [
     *[excite((3, 8, 4, 4), 6, activation=name) for name in (None, *ACTIVATIONS)],
     *[excite((2, c, 7, 7), 5, activation="silu") for c in (1, 3, 58, 264)],
     excite((9, 520, 2, 4), 40, activation="silu", gate="hardsigmoid"),
+    excite((10, 2104, 1, 2), 12, activation="silu"),
     excite((2, 8, 3, 3), 70, activation="gelu", bias=False),
     excite((1, 8, 96, 100), 2),
     excite((2, 3, 75, 71), 1, activation="silu"),

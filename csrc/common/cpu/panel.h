@@ -41,6 +41,7 @@ class Panel {
   }
 
   int64_t pitch() const { return columns_.size(); }
+  int64_t layer_pitch() const { return layer_pitch_; }
   V* at(int layer, int64_t row, int64_t column) {
     return pixels_.data() + layer * layer_pitch_ + (row - rows_.begin) * pitch() +
            (column - columns_.begin);
