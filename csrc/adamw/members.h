@@ -143,11 +143,12 @@ class Footprints {
     // From step to step the tensors seldom move, and then the last order holds.
     thread_local std::vector<int> order;
     const auto begin_of = [&](int index) { return all_[index].begin; };
+    const auto rank_of = [&](int index) { return std::pair(begin_of(index), index); };
     if (order.size() != all_.size()) {
       order.resize(all_.size());
       std::iota(order.begin(), order.end(), 0);
     }
-    if (!std::ranges::is_sorted(order, {}, begin_of)) std::ranges::sort(order, {}, begin_of);
+    if (!std::ranges::is_sorted(order, {}, rank_of)) std::ranges::sort(order, {}, rank_of);
     for (auto first = order.begin(); first != order.end(); ++first) {
       const Footprint* const a = &all_[*first];
       for (auto next = first + 1; next != order.end() && begin_of(*next) < a->end; ++next) {
