@@ -26,6 +26,7 @@ from tests.replay_helpers import (
     schedule_of,
     train,
 )
+from torch_ext.fusion._replay import device
 
 pytestmark = pytest.mark.filterwarnings("error:torch_ext", "error:.*AccumulateGrad")
 
@@ -323,6 +324,14 @@ def test_nothing_happens_within_another_capture():
     graph.replay()
     torch.testing.assert_close(found, expected)
     assert replays(model) == STEPS - 3
+
+
+@pytest.mark.cuda
+def test_a_capture_leaves_no_work_that_a_replay_could_overtake(monkeypatch):
+    monkeypatch.setattr(device, "_make_cublas_workspaces", lambda _: torch.cuda._sleep(10**9))
+    x = torch.ones(8, device="cuda")
+    device.Pool(x.device).capture(lambda: x + 1)
+    assert device._workplace(x.device).stream.query()
 
 
 def test_the_option_is_a_bool():

@@ -116,6 +116,9 @@ def _capturing(
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             graph.capture_end()
+        # Beginning a capture resets the generator's seed and offset, on a stream of its own.
+        # That must not land after the first replay has set them.
+        torch.cuda.synchronize()
 
 
 @contextlib.contextmanager
