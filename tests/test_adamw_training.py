@@ -498,6 +498,7 @@ def run_rank(rank, store, device):
         with pytest.raises(ValueError, match="clip_grad_norm_"):
             ZeroRedundancyOptimizer(whole.parameters(), kind, **given)
     ZeroRedundancyOptimizer(whole.parameters(), AdamW).step()
+    dist.barrier()  # gloo aborts if its peer leaves with a message still under way
     dist.destroy_process_group()
 
 

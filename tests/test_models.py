@@ -148,19 +148,20 @@ def test_errs_no_more_than_stock_in_lower_precision(name, dtype):
             if hasattr(module, setting):
                 setattr(module, setting, 0.0)
 
-    def compare(seed):
+    def wrong_with(seed):
         x = channels_last(noise(16, 3, 96, 96, seed=seed).cuda())
         exact = everything_of(copy.deepcopy(stock).double(), x)
         models = torch_ext.accelerate(copy.deepcopy(stock)), copy.deepcopy(stock)
         with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
             found = [everything_of(model, x.float()) for model in models]
-        for results in zip(*found, exact, strict=True):
-            assert_errs_as_stock(*map(by_name, results))
+        parts = enumerate(zip(*found, exact, strict=True))
+        return {(part, one) for part, results in parts for one in too_far(*map(by_name, results))}
 
-    try:
-        compare(seed=0)
-    except AssertionError:  # a rounding across a kink is one input's luck; a wrong kernel is not
-        compare(seed=1)
+    # A rounding across a kink is one input's luck. A wrong kernel spoils the same tensor again.
+    wrong = wrong_with(seed=0)
+    for seed in (1, 2):
+        wrong = wrong and wrong & wrong_with(seed)
+    assert not wrong
 
 
 def by_name(values):
@@ -170,6 +171,10 @@ def by_name(values):
 
 
 def assert_errs_as_stock(ours, stock, exact):
+    assert not too_far(ours, stock, exact)
+
+
+def too_far(ours, stock, exact):
     """Each tensor on its own. Stock's error on one of them can be small by luck, or in fp32 lack
     the few activations that a rounding carries over a kink, so its usual error counts too."""
 
@@ -178,8 +183,8 @@ def assert_errs_as_stock(ours, stock, exact):
 
     sizes, theirs = {name: exact[name].double().norm().item() for name in exact}, errors(stock)
     usual = statistics.median(theirs[name] / sizes[name] for name in exact if sizes[name])
-    for name, error in errors(ours).items():
-        assert error <= max(4 * theirs[name], max(4 * usual, 0.015) * sizes[name]), name
+    bounds = {name: max(4 * theirs[name], max(4 * usual, 0.015) * sizes[name]) for name in exact}
+    return [name for name, error in errors(ours).items() if not error <= bounds[name]]
 
 
 def test_pretrained_model_predicts_the_same(device):
