@@ -203,7 +203,8 @@ def test_a_block_is_found(name, compiles, gpu):
             assert_errs_as_stock(*map(by_name, found))
         with kernel_ops() as called:
             output = ours.train()(x)
-    assert (called["_pointwise_forward"], called["_batch_norm_train"]) == (2, 1)
+    assert called["_pointwise_forward"] == 2
+    assert called["_batch_norm_train"] == (not (compiles and gpu == "cuda"))  # a small, lone norm
     assert output.stride() == channels_last(output).stride()
 
 
@@ -220,6 +221,16 @@ def test_other_inputs_leave_the_convolutions_to_stock(convert, gpu):
     torch.testing.assert_close(found, expected, rtol=0.05, atol=0.1)
     assert found.stride() == expected.stride()
     assert called["_pointwise_forward"] == (x.dtype is torch.bfloat16)  # once it is channels-last
+
+
+@pytest.mark.parametrize("batch, fused", [(2, 0), (44, 2)])
+def test_a_wider_narrow_side_is_fused_only_for_many_pixels(batch, fused, gpu):
+    block = torchvision.models.mobilenetv2.InvertedResidual(40, 40, 1, 6)
+    block = torch_ext.accelerate(block.to(gpu, memory_format=torch.channels_last))
+    x = channels_last(noise(batch, 40, 30, 30, seed=0)).to(gpu, torch.bfloat16)
+    with torch.autocast(gpu, torch.bfloat16), kernel_ops() as called:
+        block(x)
+    assert called["_pointwise_forward"] == fused
 
 
 def test_second_derivatives_and_frozen_layers(gpu):

@@ -148,6 +148,18 @@ def test_the_backend_finds_it(form, is_accelerated, device):
     assert called["_squeeze_excite_backward"] == 1 and not called["_batch_norm_train"]
 
 
+@pytest.mark.parametrize("is_accelerated", [False, True])
+def test_the_backend_leaves_a_lone_one_to_inductor(is_accelerated, device):
+    x = image().to(device, torch.float32)
+    ours, stock = (m.to(x) for m in pair(FORMS["torchvision_hard"]))
+    ours = ours if is_accelerated else copy.deepcopy(stock)
+    ours.compile(backend="torch_ext", fullgraph=True)
+    torch.testing.assert_close(step(ours, x), step(stock, x), rtol=1e-4, atol=1e-3)
+    with kernel_ops() as called:
+        step(ours, x)
+    assert not called["_squeeze_excite_backward"]
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

@@ -25,6 +25,9 @@ DEVICE = "cuda"
 # As in csrc/pointwise/problem.h.
 _MOST_NARROW, _MOST_WIDE, _CHUNK, _MOST_PIXELS = 64, 256, 8, 2**30 - 1
 
+# Past this narrow side, a block has so many weights to load that it needs a large wide tensor.
+_MOST_NARROW_AT_ANY_SIZE, _LARGE = 32, 2**23
+
 
 def has_kernel(narrow: int, wide: int) -> bool:
     is_whole = narrow % _CHUNK == 0 and wide % _CHUNK == 0
@@ -57,7 +60,15 @@ class Pointwise(Step):
             and 0 < input.numel() <= _MOST_PIXELS * input.size(1)
             and input.device == weight.device
             and covers(input)
+            and not (self.is_stand_in and self._loses_to_cudnn(input))
         )
+
+    def _loses_to_cudnn(self, input: Tensor) -> bool:
+        narrow, wide = sorted(self.weight.shape[:2])
+        if narrow <= _MOST_NARROW_AT_ANY_SIZE:
+            return False
+        is_small = input.numel() * wide < _LARGE * input.size(1)
+        return is_small if isinstance(is_small, bool) else dispatch.is_known(is_small)
 
     def reference(self, input: Tensor) -> Tensor:
         return F.conv2d(input, self.weight)

@@ -218,6 +218,10 @@ class Excite(Step):
             Fact(self.activation is not None, f"with {self.activation}", "activations"),
         )
 
+    def is_left_to_compiler(self, input: Tensor) -> bool:
+        """Unless it has a norm to apply, Inductor can fuse both its passes with its neighbours."""
+        return self.is_stand_in
+
     @classmethod
     def may_lie_within(cls, block: Module) -> bool:
         shapes = [
