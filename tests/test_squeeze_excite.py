@@ -141,7 +141,7 @@ def test_the_backend_finds_it(form, is_accelerated, device):
     x = image().to(device, torch.float32)
     ours, stock = (m.to(x) for m in pair(lambda: nn.Sequential(nn.BatchNorm2d(4), FORMS[form]())))
     ours = ours if is_accelerated else copy.deepcopy(stock)
-    ours.compile(backend="torch_ext", fullgraph=True)
+    ours = torch.compile(ours, backend="torch_ext", fullgraph=True)
     torch.testing.assert_close(step(ours, x), step(stock, x), rtol=1e-4, atol=1e-3)
     with kernel_ops() as called:
         step(ours, x)
@@ -153,7 +153,7 @@ def test_the_backend_leaves_a_lone_one_to_inductor(is_accelerated, device):
     x = image().to(device, torch.float32)
     ours, stock = (m.to(x) for m in pair(FORMS["torchvision_hard"]))
     ours = ours if is_accelerated else copy.deepcopy(stock)
-    ours.compile(backend="torch_ext", fullgraph=True)
+    ours = torch.compile(ours, backend="torch_ext", fullgraph=True)
     torch.testing.assert_close(step(ours, x), step(stock, x), rtol=1e-4, atol=1e-3)
     with kernel_ops() as called:
         step(ours, x)
