@@ -75,7 +75,7 @@ def time_in_turn(steps: dict[str, Step], tiny: Step) -> report.Record:
     times: dict[str, list[float]] = {name: [] for name in (*steps, "stock at batch 2")}
     for name, step in [*steps.items(), ("stock at batch 2", tiny)] * 3:
         step()  # to refill the allocator's cache
-        times[name].append(step.wall_time(0.08))
+        times[name].append(step.wall_time(0.08, most=16))
     wall = {name: statistics.median(own) for name, own in times.items()}
     record: report.Record = {f"ms, {name}": value for name, value in wall.items()}
     record |= {"device ms, ours": steps["no graphs"].device_time(), "start s, ours": start}

@@ -223,8 +223,8 @@ def test_other_inputs_leave_the_convolutions_to_stock(convert, gpu):
     assert called["_pointwise_forward"] == (x.dtype is torch.bfloat16)  # once it is channels-last
 
 
-@pytest.mark.parametrize("batch, fused", [(2, 0), (44, 2)])
-def test_a_wider_narrow_side_is_fused_only_for_many_pixels(batch, fused, gpu):
+@pytest.mark.parametrize("batch, fused", [(2, 2), (8, 0), (44, 2)])
+def test_a_wider_narrow_side_is_left_to_cudnn_at_middling_sizes(batch, fused, gpu):
     block = torchvision.models.mobilenetv2.InvertedResidual(40, 40, 1, 6)
     block = torch_ext.accelerate(block.to(gpu, memory_format=torch.channels_last))
     x = channels_last(noise(batch, 40, 30, 30, seed=0)).to(gpu, torch.bfloat16)

@@ -98,11 +98,11 @@ class Step:
         self._wait()
         return time.perf_counter() - start
 
-    def wall_time(self, seconds: float = 0.15) -> float:
-        """Milliseconds a step, over about `seconds`."""
+    def wall_time(self, seconds: float = 0.15, most: int = 1000) -> float:
+        """Milliseconds a step, over as many as the host can start in `seconds`, up to `most`."""
         self._wait()
         start, count = time.perf_counter(), 0
-        while count == 0 or time.perf_counter() - start < seconds:
+        while count == 0 or (count < most and time.perf_counter() - start < seconds):
             self()
             count += 1
         self._wait()

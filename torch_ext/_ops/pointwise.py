@@ -25,8 +25,9 @@ DEVICE = "cuda"
 # As in csrc/pointwise/problem.h.
 _MOST_NARROW, _MOST_WIDE, _CHUNK, _MOST_PIXELS = 64, 256, 8, 2**30 - 1
 
-# Past this narrow side, a block has so many weights to load that it needs a large wide tensor.
-_MOST_NARROW_AT_ANY_SIZE, _LARGE = 32, 2**23
+# Past this narrow side, a block has so many weights to load that it needs a large wide tensor. With
+# a tiny one the step waits for the host, to which one run costs less than its parts.
+_MOST_NARROW_AT_ANY_SIZE, _TINY, _LARGE = 32, 2**20, 2**23
 
 
 def has_kernel(narrow: int, wide: int) -> bool:
@@ -67,8 +68,8 @@ class Pointwise(Step):
         narrow, wide = sorted(self.weight.shape[:2])
         if narrow <= _MOST_NARROW_AT_ANY_SIZE:
             return False
-        is_small = input.numel() * wide < _LARGE * input.size(1)
-        return is_small if isinstance(is_small, bool) else dispatch.is_known(is_small)
+        elements = input.numel() // input.size(1) * wide
+        return type(elements) is int and _TINY <= elements < _LARGE  # a symbolic size may be any
 
     def reference(self, input: Tensor) -> Tensor:
         return F.conv2d(input, self.weight)
