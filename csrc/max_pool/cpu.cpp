@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kPanelPixels = 512, kPanelChannels = 64;
 constexpr int kLayersAtOnce = 4;  // so that no comparison waits for the one before
+constexpr int kMostTapsCompared = 25;
 
 // Pixels in layers of one vector of channels: a panel's, or a tensor's own.
 template <typename Scalar>
@@ -116,7 +117,7 @@ class Worker {
   }
 
   // A window within the band goes an element at a time, at a cost that does not grow with its size.
-  // Any other compares its winners with each tap in the band.
+  // Any other compares its winners with each tap in the band or, if it is large, looks each one up.
   void scatter(Interval rows) {
     const Axis h = p_.h, w = p_.w;
     const Interval read{h.windows_over(rows.begin).begin, h.windows_over(rows.end - 1).end};
@@ -157,6 +158,15 @@ class Worker {
           if (is_inside && sizeof(Winner) == 1 && lanes == L) {
             Scalar* const corner = pixels.at(layer, top, left);
             UNROLL for (int i = 0; i < L; ++i) corner[offsets[own[i * stride]] + i] += gradients[i];
+            continue;
+          }
+          if (int64_t(h.kernel) * w.kernel > kMostTapsCompared) {
+            for (int i = 0; i < lanes; ++i) {
+              const int tap = own[i * stride];
+              const int y = h.position(row, tap / w.kernel), x = w.position(column, tap % w.kernel);
+              if (y >= rows.begin && y < rows.end && x >= 0 && x < w.input)
+                pixels.at(layer, y, x)[i] += gradients[i];
+            }
             continue;
           }
           Taps taps{};
