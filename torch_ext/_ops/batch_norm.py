@@ -340,11 +340,9 @@ class Norm(Step):
 
     @classmethod
     def from_layer(cls, layer: Any) -> "Norm":
-        buffers, momentum, (weight, bias) = (
-            layer._buffers,
-            layer.momentum,
-            dispatch.weight_and_bias(layer),
-        )
+        buffers = layer._buffers
+        momentum = layer.momentum
+        weight, bias = dispatch.weight_and_bias(layer)
         if tuple(buffers) == _BUFFERS:
             mean, var = buffers["running_mean"], buffers["running_var"]
             counter = buffers["num_batches_tracked"]
@@ -382,10 +380,8 @@ class Norm(Step):
     def probe(self) -> tuple[Step, Hashable]:
         twin = dataclasses.replace(self, momentum=0.0, num_batches_tracked=None, group=None)
         if self.running_mean is not None and self.running_var is not None:
-            twin.running_mean, twin.running_var = (
-                self.running_mean.clone(),
-                self.running_var.clone(),
-            )
+            twin.running_mean = self.running_mean.clone()
+            twin.running_var = self.running_var.clone()
         twin.training &= (
             self.group is None or self.running_mean is None
         )  # a rank may have one value

@@ -133,10 +133,8 @@ def _window(axes: int, weight: Tensor, stride: Size, padding: Size | str, dilati
         if len(stride) == len(padding) == 2 and [*map(type, window)] == _PLAIN_WINDOW:
             return window
     op = _NAMES[axes]
-    stride, dilation = (
-        integers(op, "stride", stride, axes),
-        integers(op, "dilation", dilation, axes),
-    )
+    stride = integers(op, "stride", stride, axes)
+    dilation = integers(op, "dilation", dilation, axes)
     if not isinstance(padding, str):
         pads = integers(op, "padding", padding, axes)
         return (*stride, *(pads[0], pads[0], pads[-1], pads[-1])[: 2 * axes], *dilation)
@@ -277,10 +275,8 @@ class Depthwise(Step):
         input, first = flow.tensor, flow.pending
         assert first is None or isinstance(first, Norm)
         self._expect_channels(input)
-        convolution, activation = (
-            (input, self.weight, self.bias, self.window),
-            (self.code, self.negative_slope),
-        )
+        convolution = input, self.weight, self.bias, self.window
+        activation = self.code, self.negative_slope
         is_inference = not flow.differentiates and (first is None or first.statistics is None)
         second = following if isinstance(following, Norm) and not self.code else None
         if second is not None and second.group is None:
@@ -321,10 +317,8 @@ class Depthwise(Step):
                 gradient, *convolution, *needs, code, self.negative_slope
             )
             return tuple(found)
-        convolution, norm = (
-            (before[0], weight, bias, self.window),
-            as_applied(self.prologue, before),
-        )
+        convolution = before[0], weight, bias, self.window
+        norm = as_applied(self.prologue, before)
         flow.tensor, flow.moments, *found = kernels.normed_backward(
             gradient, *convolution, *norm, *needs[1:]
         )
@@ -363,10 +357,8 @@ class Depthwise(Step):
         )
         step.channels = layer.groups
         if layer.padding_mode != "zeros":
-            step.border, step.padding = (
-                Border(layer._reversed_padding_repeated_twice, layer.padding_mode),
-                0,
-            )
+            step.border = Border(layer._reversed_padding_repeated_twice, layer.padding_mode)
+            step.padding = 0
         return step
 
     @classmethod

@@ -115,11 +115,9 @@ class Excite(Step):
         """Stock's calls also broadcast, promote, and let an empty image through."""
         if not self.is_stand_in:
             return True
-        reduce, expand, lower = (
-            self.reduce_weight,
-            self.expand_weight,
-            dispatch.autocast_dtype(input),
-        )
+        reduce = self.reduce_weight
+        expand = self.expand_weight
+        lower = dispatch.autocast_dtype(input)
         return (
             input.dim() == 4
             and input.numel() > 0

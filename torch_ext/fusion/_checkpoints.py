@@ -36,9 +36,7 @@ def repeatable(key: Hashable, decide: Callable[[], Decision]) -> Decision:
         _DECISIONS.setdefault(cells["frame"].cell_contents, {}).setdefault(key, []).append(decision)
         return decision
     frame = cells["target_frame_ref"].cell_contents() if "target_frame_ref" in cells else None
-    made, taken = (
-        _DECISIONS.get(frame, {}).get(key, ()),
-        _TAKEN.setdefault(pack, collections.Counter()),
-    )
+    made = _DECISIONS.get(frame, {}).get(key, ())
+    taken = _TAKEN.setdefault(pack, collections.Counter())
     taken[key] += 1
     return made[taken[key] - 1] if taken[key] <= len(made) else decide()
