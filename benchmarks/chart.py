@@ -1,48 +1,67 @@
-"""Draws the README's chart from the files in results/."""
+"""Draws the README's chart from results/wall_cuda.json."""
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-RESULTS = Path(__file__).parent / "results"
+RESULTS = Path(__file__).parent / "results/wall_cuda.json"
 PICTURE = Path(__file__).parents[1] / "docs/speed-ups.svg"
-Bars = list[tuple[str, float]]
+BATCHES = 32, 128
 
 
-def read_bars() -> dict[str, Bars]:
-    def table(name: str, title: str) -> Any:
-        return json.loads((RESULTS / f"{name}_cuda.json").read_text())[title]
+class Contender(NamedTuple):
+    column: str
+    title: str
+    colour: str
 
-    def steps(title: str) -> Bars:
-        rows = (row for row in table("models", title) if row["step"] == "training")
-        return [(row["model"], row["vs stock, device"]) for row in rows if row["batch"] > 2]
 
-    return {
-        "accelerate, against eager": steps("accelerate against eager"),
-        'backend="torch_ext", against torch.compile': steps("Our backend against torch.compile"),
-    }
+CONTENDERS = (
+    Contender("stock", "stock eager", "#b0b0b0"),
+    Contender("compiled", 'torch.compile(mode="reduce-overhead")', "#e0a040"),
+    Contender("ours", "accelerate(model, cuda_graphs=True)", "#2f6fb0"),
+)
+
+
+class Bar(NamedTuple):
+    model: str
+    milliseconds: float
+    label: str
+
+
+def read_bars(batch: int, contender: Contender) -> list[Bar]:
+    """For the models that every contender ran."""
+    bars = []
+    for row in json.loads(RESULTS.read_text())[f"Batch {batch}"]:
+        if "ms, compiled" in row:
+            step, start = row[f"ms, {contender.column}"], row.get(f"start s, {contender.column}")
+            wait = "" if start is None else f", after {start:.{int(start < 10)}f} s"
+            bars.append(Bar(row["model"], step, f"{step:.1f} ms{wait}"))
+    return bars
 
 
 def main() -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "torch_ext"})
-    groups = read_bars()
-    figure, panels = pyplot.subplots(1, len(groups), figsize=(10, 2.6), sharex=True, sharey=True)
-    for panel, (title, bars) in zip(panels, groups.items(), strict=True):
-        labels, values = zip(*bars, strict=True)
-        drawn = panel.barh(labels, [value - 1 for value in values], left=1, color="#2f6fb0")
-        panel.bar_label(drawn, [f"{value:.2f}x" for value in values], padding=3)
-        panel.set_xscale("log")
-        panel.set_xticks([1, 2, 4, 8], ["1x", "2x", "4x", "8x"])
-        panel.minorticks_off()
-        panel.margins(x=0.2)
-        panel.set_title(title, fontsize=11)
+    figure, panels = pyplot.subplots(
+        1, len(BATCHES), figsize=(10, 4.8), sharex=True, sharey=True, layout="constrained"
+    )
+    for panel, batch in zip(panels, BATCHES, strict=True):
+        for row, contender in enumerate(CONTENDERS):
+            models, steps, labels = zip(*read_bars(batch, contender), strict=True)
+            places = [place + (row - 1) * 0.28 for place in range(len(models))]
+            drawn = panel.barh(places, steps, 0.27, color=contender.colour, label=contender.title)
+            panel.bar_label(drawn, labels, padding=3, fontsize=8)
+        panel.set_yticks(range(len(models)), models)
+        panel.margins(x=0.25)
+        panel.set_title(f"Batch {batch}", fontsize=11)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()
-    hardware = json.loads((RESULTS / "models_cuda.json").read_text())["hardware"].partition(",")[0]
-    figure.supxlabel(f"Speed-up of a training step, in device time on an {hardware}", fontsize=10)
-    figure.tight_layout()
+    legend = panels[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside upper center", ncols=len(CONTENDERS), frameon=False)
+    hardware = json.loads(RESULTS.read_text())["hardware"].partition(",")[0]
+    meaning = f"Wall time of a training step on an {hardware}, and the wait for the first fast one"
+    figure.supxlabel(meaning, fontsize=10)
     figure.savefig(PICTURE, metadata={"Date": None, "Creator": None})
 
 

@@ -1,5 +1,6 @@
 """The manual's code runs, its links lead somewhere, and its chart is the results' own."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -38,5 +39,6 @@ def test_links_and_commands_exist(page):
 
 def test_chart_is_up_to_date():
     drawn = chart.PICTURE.read_text()
-    for label, speed_up in (bar for bars in chart.read_bars().values() for bar in bars):
-        assert f">{label}<" in drawn and f">{speed_up:.2f}x<" in drawn
+    for batch, contender in itertools.product(chart.BATCHES, chart.CONTENDERS):
+        bars = chart.read_bars(batch, contender)
+        assert bars and all(f">{bar.model}<" in drawn and f">{bar.label}<" in drawn for bar in bars)
