@@ -140,6 +140,7 @@ tensors = st.recursive(
             "({t} + {u})",
             "({n} * {t})",
             "({t} if self.flag else {u})",
+            "({t} if isinstance(seen, (torch.Tensor, tuple)) else {u})",
         ],
         t=inner,
         u=inner,
@@ -156,6 +157,9 @@ simple = filled(
         "{m} = {n}",
         "p = h\np += 2",
         "{m} = {m} * 1\n{m} *= 0.5",
+        "seen = [{t}, {u}]",
+        "seen = {t},",
+        "seen += seen[:1]\n{v} = torch.stack(seen).mean(0)",
         "layer = self.act",
         "layer = self.second",
         "self.tick()",
@@ -202,7 +206,7 @@ statements = st.recursive(
 @settings(max_examples=150)
 @given(st.lists(statements, min_size=2, max_size=6))
 def test_generated_forwards(lines):
-    start = "a, b, c = x, x * 2, x - 1\nh = x.size(2)\np = h\nlayer = self.spare"
+    start = "a, b, c = x, x * 2, x - 1\nh = x.size(2)\np = h\nlayer = self.spare\nseen = [x]"
     end = "return self.act(self.norm(a) + b) * self.alpha + c * h - p"
     assert_as_stock(model_with("\n".join([start, *lines, end])))
 
@@ -224,6 +228,29 @@ def test_generated_forwards(lines):
 def test_unread_code_is_followed_and_fusion_goes_on(body):
     fused = assert_as_stock(model_with(body), counts=True)
     assert fused == ("lambda" not in body)
+
+
+def test_a_list_of_tensors_and_a_test_of_its_type_end_no_graph():
+    joined = "torch.cat([x] if isinstance(x, torch.Tensor) else x)"
+    kind = model_with(f"return self.act(self.norm({joined})) * self.alpha")
+    ours, stock = pair(kind)
+    for x in (image(), [image()], [image(), image() * 2]):
+        with stock_ops() as called:
+            found = ours(x)
+        torch.testing.assert_close(found, stock(x))
+        assert not called["relu"]
+
+    class Poking(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, arguments=(), keywords=None):
+            model.alpha += 1
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*arguments, **keywords or {})
+
+    found = []
+    for model in (ours, stock):
+        found.append(model([image(), image().as_subclass(Poking)]))
+    torch.testing.assert_close(*found)
 
 
 def test_names_are_looked_up_as_python_does():

@@ -32,6 +32,11 @@ def is_constant(value: object) -> bool:
     return all(map(is_constant, value)) if type(value) is tuple else type(value) in _CONSTANTS
 
 
+def is_list_of_tensors(value: object) -> bool:
+    """It counts as plain, since known code can put nothing but plain values into it."""
+    return type(value) is list and set(map(type, value)) == {Tensor}
+
+
 def has_global_hooks() -> bool:
     return any(_GLOBAL_HOOKS)
 

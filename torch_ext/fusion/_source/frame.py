@@ -20,6 +20,7 @@ _ARITHMETIC |= {ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod", as
 _COMPARISONS: dict[type, str] = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le"}
 _COMPARISONS |= {ast.Gt: "gt", ast.GtE: "ge"}
 _CONTAINERS = torch.nn.Sequential, torch.nn.ModuleList
+_HONEST_TYPES = torch.Tensor, list, tuple, dict  # with no instance check of their own
 _ISLICE = ".islice"  # no name in a user's code begins with a dot
 
 
@@ -244,4 +245,19 @@ class Frame:
         if known is getattr and len(arguments) in (2, 3) and type(arguments[1]) is str:
             self._guards.value_of(callee)
             return reader.attribute(*arguments)
+        if known is isinstance and (answer := self._is_instance(arguments)) is not None:
+            self._guards.value_of(callee)
+            return answer
         return reader.call(callee, arguments, keywords)
+
+    def _is_instance(self, arguments: Sequence[Any]) -> bool | None:
+        """The answer, where a guarded type settles it and no one's code would be asked."""
+        if len(arguments) != 2 or self._reader.is_stale:
+            return None
+        value, kinds = arguments[0], arguments[1] if type(arguments[1]) is tuple else arguments[1:]
+        if not all(map(is_known, (value, *kinds))):
+            return None
+        found = type(value.meta["value"]), *(kind.meta["value"] for kind in kinds)
+        if not all(any(one is kind for kind in _HONEST_TYPES) for one in found):
+            return None
+        return issubclass(found[0], tuple(map(self._guards.value_of, kinds)))

@@ -51,7 +51,12 @@ class Guards:
 
     def locals(self, names: Mapping[str, object]) -> dict[str, Node]:
         self.require(f"len(names) == {len(names)}")
-        return {name: self._fetch(f"names[{name!r}]", value) for name, value in names.items()}
+        nodes = {name: self._fetch(f"names[{name!r}]", value) for name, value in names.items()}
+        for name, node in nodes.items():
+            if effects.is_list_of_tensors(names[name]):
+                self.require("{}({})", effects.is_list_of_tensors, node)
+                node.meta["is_plain"] = True
+        return nodes
 
     def entry(self, table: Mapping[str, object], name: str) -> Node | None:
         """Of a function's globals, or of its builtins."""
