@@ -87,7 +87,8 @@ def test_a_run_is_one_node_of_autograd():
     ours, _ = pair(
         lambda: nn.Sequential(nn.BatchNorm2d(4), nn.ReLU(), depthwise(), nn.BatchNorm2d(4))
     )
-    earlier = {type(node).__name__ for node, _ in ours(image()).grad_fn.next_functions if node}
+    output = ours(image())  # which keeps its node alive
+    earlier = {type(node).__name__ for node, _ in output.grad_fn.next_functions if node}
     assert earlier == {"AccumulateGrad"}
 
 
