@@ -99,6 +99,7 @@ class Matcher:
         owners = {self.owners.get(node) for node in site.nodes} - {None}
         if owners != set(site.merged) or not self.can_join([site]):
             return False
+        site.sample.is_stand_in = site.changes["is_stand_in"] = True
         self.owners |= dict.fromkeys(site.nodes, site)
         self.sites = [*(other for other in self.sites if other not in site.merged), site]
         self.sites.sort(key=lambda one: self._places[one.nodes[0]])

@@ -21,5 +21,5 @@ def _add(matcher: Matcher, node: Node, widens: bool) -> None:
 
     product = None if node in matcher.owners else matcher.product_of(node, is_wanted)
     if product and product.bias is None and product.device.type == pointwise.DEVICE:
-        changes = {"weight": product.weight, "widens": widens, "is_stand_in": True}
+        changes = {"weight": product.weight, "widens": widens}
         matcher.add(Site(pointwise.Pointwise(widens=widens), None, product.input, [node], changes))

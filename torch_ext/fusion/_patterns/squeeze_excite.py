@@ -33,8 +33,7 @@ def find(matcher: Matcher, mean: Node) -> None:
     assert isinstance(input, Node)
     parameters = reduce.weight, reduce.bias, expand.weight, expand.bias
     site = Site(Excite(), None, input, nodes, dict(zip(PARAMETERS, parameters, strict=True)))
-    site.sample.is_stand_in = True
-    site.changes |= {"gate": _GATES[gate.target], "is_stand_in": True}
+    site.changes["gate"] = _GATES[gate.target]
     if hidden:
         site.changes |= {"hidden_activation": hidden.name, "hidden_slope": hidden.negative_slope}
     site.merged = [matcher.owners[mean]] if mean in matcher.owners else []
