@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.bench_wall import BATCHES
+
 RESULTS = Path(__file__).parent / "results/wall_cuda.json"
 PICTURE = Path(__file__).parents[1] / "docs/speed-ups.svg"
-BATCHES = 32, 128
 
 
 class Contender(NamedTuple):

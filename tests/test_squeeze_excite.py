@@ -135,28 +135,30 @@ def test_is_found_alone_and_after_a_norm(form, device):
     assert called["_squeeze_excite_backward"] == 1 and not called["_batch_norm_train"]
 
 
-@pytest.mark.parametrize("form", ["timm", "torchvision_hard", "transformers_regnet", "ours"])
-@pytest.mark.parametrize("is_accelerated", [False, True])
-def test_the_backend_finds_it(form, is_accelerated, device):
+def compare_compiled(make, is_accelerated, device):
+    """Returns the kernel ops of a step under our backend."""
     x = image().to(device, torch.float32)
-    ours, stock = (m.to(x) for m in pair(lambda: nn.Sequential(nn.BatchNorm2d(4), FORMS[form]())))
+    ours, stock = (m.to(x) for m in pair(make))
     ours = ours if is_accelerated else copy.deepcopy(stock)
     ours = torch.compile(ours, backend="torch_ext", fullgraph=True)
     torch.testing.assert_close(step(ours, x), step(stock, x), rtol=1e-4, atol=1e-3)
     with kernel_ops() as called:
         step(ours, x)
+    return called
+
+
+@pytest.mark.parametrize("form", ["timm", "torchvision_hard", "transformers_regnet", "ours"])
+@pytest.mark.parametrize("is_accelerated", [False, True])
+def test_the_backend_finds_it(form, is_accelerated, device):
+    called = compare_compiled(
+        lambda: nn.Sequential(nn.BatchNorm2d(4), FORMS[form]()), is_accelerated, device
+    )
     assert called["_squeeze_excite_backward"] == 1 and not called["_batch_norm_train"]
 
 
 @pytest.mark.parametrize("is_accelerated", [False, True])
 def test_the_backend_leaves_a_lone_one_to_inductor(is_accelerated, device):
-    x = image().to(device, torch.float32)
-    ours, stock = (m.to(x) for m in pair(FORMS["torchvision_hard"]))
-    ours = ours if is_accelerated else copy.deepcopy(stock)
-    ours = torch.compile(ours, backend="torch_ext", fullgraph=True)
-    torch.testing.assert_close(step(ours, x), step(stock, x), rtol=1e-4, atol=1e-3)
-    with kernel_ops() as called:
-        step(ours, x)
+    called = compare_compiled(FORMS["torchvision_hard"], is_accelerated, device)
     assert not called["_squeeze_excite_backward"]
 
 
