@@ -23,6 +23,8 @@ CPU_SOURCES = sorted(
     {*SOURCES.rglob("cpu*.cpp"), *SOURCES.rglob("cpu/*.cpp")} - set(SOURCES.rglob("plan.cpp"))
 )
 HOST_SOURCES = sorted(set(SOURCES.rglob("*.cpp")) - set(CPU_SOURCES))
+# Those that include torch's headers, which take longer to compile than most of them do.
+OP_SOURCES = sorted([*SOURCES.rglob("op*.cpp"), *SOURCES.glob("common/host/*.cpp")])
 FLAGS = ["-std=c++20", "-O3"]
 HOST_FLAGS = [*FLAGS, "-g0", "-fvisibility=hidden", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
 CPU_FLAGS = ["-ffp-contract=fast", "-fno-math-errno"]
@@ -42,6 +44,8 @@ SANITIZES = bool(os.environ.get("TORCH_EXT_SANITIZE"))
 LINK_FLAGS = ["-fsanitize=address,undefined"] * SANITIZES
 if SANITIZES:
     HOST_FLAGS += [*LINK_FLAGS, "-fno-sanitize-recover=all", "-O1", "-g1", "-fno-wrapv"]
+elif SCOPE == "native":
+    CPU_FLAGS += ["-O2"]  # a third less to wait for, and kernels a few percent slower
 if SANITIZES or SCOPE == "native":
     own = torch.backends.cpu.get_cpu_capability().lower()
     own = own if own in INSTRUCTION_SETS else "baseline"
@@ -147,6 +151,16 @@ def gpu_architectures(toolkit: Toolkit) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def host_units() -> list[Path]:
+    """The CPU libraries' host code, with all the ops as one unit. Its date is kept for ninja."""
+    unit = Path("build/all_ops.cpp")
+    text = "".join(f'#include "{path.relative_to(SOURCES)}"\n' for path in OP_SOURCES)
+    if not unit.exists() or unit.read_text() != text:
+        unit.parent.mkdir(exist_ok=True)
+        unit.write_text(text)
+    return [unit, *(path for path in HOST_SOURCES if path not in OP_SOURCES)]
+
+
 def library(name: str, sources: list[Path], flags: dict[str, list[str]]) -> Extension:
     extension: Extension = cpp_extension.CppExtension(
         f"torch_ext.{name}",
@@ -184,7 +198,7 @@ def describe_build() -> tuple[list[Extension], dict[str, object]]:
     libraries: list[Extension] = []
     for name, flags in INSTRUCTION_SETS.items():
         # The first library compiles the host code, and the others link its objects.
-        sources = [*CPU_SOURCES, *([] if libraries else HOST_SOURCES)]
+        sources = [*CPU_SOURCES, *([] if libraries else host_units())]
         libraries.append(
             library(f"_cpu_{name}", sources, {"cxx": [*HOST_FLAGS, *CPU_FLAGS, *flags]})
         )
@@ -207,7 +221,7 @@ class Build(cpp_extension.BuildExtension):
         if extension.name.startswith("torch_ext._cpu") and extension is not LIBRARIES[0]:
             folder = Path(common, LIBRARIES[0].name)
             extension.extra_objects = [
-                str(folder / path.with_suffix(".o")) for path in HOST_SOURCES
+                str(folder / path.with_suffix(".o")) for path in host_units()
             ]
         try:
             super().build_extension(extension)

@@ -26,12 +26,12 @@ constexpr const char* kCommon =
     "float negative_slope, ";
 
 // The next statistics may be the running ones.
-std::string train(const Request& request, Tensor input, OptionalTensor residual,
-                  OptionalTensor weight, OptionalTensor bias, int64_t activation,
-                  double negative_slope, OptionalTensor running_mean, OptionalTensor running_var,
-                  OptionalTensor momentum, Tensor eps, Tensor out_tensor, OptionalTensor saved_mean,
-                  OptionalTensor saved_invstd, OptionalTensor next_mean_tensor,
-                  OptionalTensor next_var_tensor) {
+std::string train_out(const Request& request, Tensor input, OptionalTensor residual,
+                      OptionalTensor weight, OptionalTensor bias, int64_t activation,
+                      double negative_slope, OptionalTensor running_mean,
+                      OptionalTensor running_var, OptionalTensor momentum, Tensor eps,
+                      Tensor out_tensor, OptionalTensor saved_mean, OptionalTensor saved_invstd,
+                      OptionalTensor next_mean_tensor, OptionalTensor next_var_tensor) {
   Common call(input, residual, weight, bias, activation, negative_slope);
   Problem& p = call.p;
   const Argument old_mean = call.vector("running_mean", running_mean);
@@ -54,10 +54,10 @@ std::string train(const Request& request, Tensor input, OptionalTensor residual,
   return call.serve(request, {&call.input, &call.residual, &out});
 }
 
-std::string infer(const Request& request, Tensor input, OptionalTensor residual,
-                  OptionalTensor weight, OptionalTensor bias, int64_t activation,
-                  double negative_slope, Tensor mean_tensor, Tensor invstd_tensor,
-                  Tensor out_tensor) {
+std::string infer_out(const Request& request, Tensor input, OptionalTensor residual,
+                      OptionalTensor weight, OptionalTensor bias, int64_t activation,
+                      double negative_slope, Tensor mean_tensor, Tensor invstd_tensor,
+                      Tensor out_tensor) {
   Common call(input, residual, weight, bias, activation, negative_slope);
   const Argument mean = call.vector("mean", mean_tensor), out(kOp, "out", out_tensor);
   const Argument invstd = call.vector("invstd", invstd_tensor);
@@ -69,12 +69,12 @@ std::string infer(const Request& request, Tensor input, OptionalTensor residual,
 }
 
 // With `gated`, the residual is the activation's whole input, which then is not recomputed.
-std::string backward(const Request& request, Tensor input, OptionalTensor residual,
-                     OptionalTensor weight, OptionalTensor bias, int64_t activation,
-                     double negative_slope, bool gated, Tensor grad_tensor, Tensor mean_tensor,
-                     Tensor invstd_tensor, OptionalTensor grad_input_tensor,
-                     OptionalTensor grad_residual_tensor, OptionalTensor grad_weight_tensor,
-                     OptionalTensor grad_bias_tensor) {
+std::string backward_out(const Request& request, Tensor input, OptionalTensor residual,
+                         OptionalTensor weight, OptionalTensor bias, int64_t activation,
+                         double negative_slope, bool gated, Tensor grad_tensor, Tensor mean_tensor,
+                         Tensor invstd_tensor, OptionalTensor grad_input_tensor,
+                         OptionalTensor grad_residual_tensor, OptionalTensor grad_weight_tensor,
+                         OptionalTensor grad_bias_tensor) {
   Common call(input, residual, weight, bias, activation, negative_slope);
   Problem& p = call.p;
   const Argument grad_output(kOp, "grad_output", grad_tensor);
@@ -113,9 +113,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
 #endif
 
 TORCH_EXT_KERNELS(library) {
-  WithPlan<&train>::implement(library, "_batch_norm_train_out");
-  WithPlan<&infer>::implement(library, "_batch_norm_infer_out");
-  WithPlan<&backward>::implement(library, "_batch_norm_backward_out");
+  WithPlan<&train_out>::implement(library, "_batch_norm_train_out");
+  WithPlan<&infer_out>::implement(library, "_batch_norm_infer_out");
+  WithPlan<&backward_out>::implement(library, "_batch_norm_backward_out");
 }
 
 }  // namespace torch_ext::batch_norm

@@ -90,10 +90,11 @@ class Call {
 };
 
 // Returns the output, and if it `measures`, the output's moments for the next norm to import.
-std::tuple<Tensor, Tensor> forward(Tensor input, Tensor weight, OptionalTensor bias, Ints window,
-                                   OptionalTensor statistics, OptionalTensor norm_weight,
-                                   OptionalTensor norm_bias, int64_t activation,
-                                   double negative_slope, bool measures) {
+std::tuple<Tensor, Tensor> normed_forward(Tensor input, Tensor weight, OptionalTensor bias,
+                                          Ints window, OptionalTensor statistics,
+                                          OptionalTensor norm_weight, OptionalTensor norm_bias,
+                                          int64_t activation, double negative_slope,
+                                          bool measures) {
   Call call(input, weight, bias, window);
   call.p.norms.before =
       measured_norm(call.input, call.p.channels, statistics, norm_weight, norm_bias);
@@ -105,7 +106,7 @@ std::tuple<Tensor, Tensor> forward(Tensor input, Tensor weight, OptionalTensor b
 
 // Returns the gradient of the first norm's output, its moments for that norm's backward to import,
 // and the gradients of the weight and the bias.
-std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor> backward(
+std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor> normed_backward(
     Tensor grad_output, Tensor input, Tensor weight, OptionalTensor bias, Ints window,
     Tensor statistics, OptionalTensor norm_weight, OptionalTensor norm_bias, int64_t activation,
     double negative_slope, bool needs_weight, bool needs_bias) {
@@ -121,11 +122,12 @@ std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor> backward(
 }
 
 // Both norms go by their running statistics, and either may be absent.
-Tensor infer(Tensor input, Tensor weight, OptionalTensor bias, Ints window, OptionalTensor mean,
-             OptionalTensor variance, OptionalTensor norm_weight, OptionalTensor norm_bias,
-             double eps, int64_t activation, double negative_slope, OptionalTensor next_mean,
-             OptionalTensor next_variance, OptionalTensor next_weight, OptionalTensor next_bias,
-             double next_eps, int64_t next_activation, double next_slope) {
+Tensor normed_infer(Tensor input, Tensor weight, OptionalTensor bias, Ints window,
+                    OptionalTensor mean, OptionalTensor variance, OptionalTensor norm_weight,
+                    OptionalTensor norm_bias, double eps, int64_t activation, double negative_slope,
+                    OptionalTensor next_mean, OptionalTensor next_variance,
+                    OptionalTensor next_weight, OptionalTensor next_bias, double next_eps,
+                    int64_t next_activation, double next_slope) {
   Call call(input, weight, bias, window);
   Problem& p = call.p;
   p.norms.before = call.running_norm(mean, variance, norm_weight, norm_bias, eps);
@@ -205,9 +207,9 @@ STABLE_TORCH_LIBRARY_IMPL(torch_ext, CompositeExplicitAutograd, library) {
 #endif
 
 TORCH_EXT_KERNELS(library) {
-  library.impl("_depthwise_normed_forward", TORCH_BOX(&forward));
-  library.impl("_depthwise_normed_backward", TORCH_BOX(&backward));
-  library.impl("_depthwise_normed_infer", TORCH_BOX(&infer));
+  library.impl("_depthwise_normed_forward", TORCH_BOX(&normed_forward));
+  library.impl("_depthwise_normed_backward", TORCH_BOX(&normed_backward));
+  library.impl("_depthwise_normed_infer", TORCH_BOX(&normed_infer));
 }
 
 }  // namespace torch_ext::depthwise

@@ -9,6 +9,7 @@
 // GCC 12 warns of the deliberately undefined vectors in its own AVX-512 header.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 #endif
@@ -158,13 +159,9 @@ INLINE void store_masked(float* address, Floats values, int count) {
 }
 #endif
 
-// The first `count` lanes from elements `stride` apart; the other lanes are zero.
+// A lane at a time. Inlined at every partial load and store, these would be most of a build.
 template <typename T>
-INLINE Vec<T> load(const T* address, int64_t count, int64_t stride = 1) {
-  if (count >= kLanes<T> && stride == 1) return load(address);
-  if constexpr (kHasMaskedMoves<T>) {
-    if (stride == 1 && count > 1) return load_masked(address, count);
-  }
+__attribute__((noinline)) Vec<T> gather(const T* address, int64_t count, int64_t stride) {
   T elements[kLanes<T>] = {};
   UNROLL for (int i = 0; i < kLanes<T>; ++i) {
     if (i < count) elements[i] = address[i * stride];
@@ -173,16 +170,33 @@ INLINE Vec<T> load(const T* address, int64_t count, int64_t stride = 1) {
 }
 
 template <typename T>
-INLINE void store(T* address, Vec<T> values, int64_t count, int64_t stride = 1) {
-  if (count >= kLanes<T> && stride == 1) return store(address, values);
-  if constexpr (kHasMaskedMoves<T>) {
-    if (stride == 1 && count > 1) return store_masked(address, values, count);
-  }
+__attribute__((noinline)) void scatter(T* address, Vec<T> values, int64_t count, int64_t stride) {
   T elements[kLanes<T>];
   store(elements, values);
   UNROLL for (int i = 0; i < kLanes<T>; ++i) {
     if (i < count) address[i * stride] = elements[i];
   }
+}
+
+// The first `count` lanes from elements `stride` apart; the other lanes are zero.
+template <typename T>
+INLINE Vec<T> load(const T* address, int64_t count, int64_t stride = 1) {
+  if (count >= kLanes<T> && stride == 1) return load(address);
+  if constexpr (kHasMaskedMoves<T>) {
+    if (stride == 1 && count > 1) [[likely]]
+      return load_masked(address, count);
+  }
+  return gather(address, count, stride);
+}
+
+template <typename T>
+INLINE void store(T* address, Vec<T> values, int64_t count, int64_t stride = 1) {
+  if (count >= kLanes<T> && stride == 1) return store(address, values);
+  if constexpr (kHasMaskedMoves<T>) {
+    if (stride == 1 && count > 1) [[likely]]
+      return store_masked(address, values, count);
+  }
+  scatter(address, values, count, stride);
 }
 
 // Covers `count` elements by calls of `body(first, lanes)`. But for the last, `lanes` is a
