@@ -4,17 +4,19 @@ FX's own generator writes an in-place operator as `a += b`, which also rebinds `
 number that another name still holds.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch.fx import Graph, Node
 
 
 class Writer:
-    """Writes a function. Its constants become its globals."""
+    """Writes a function. Its constants become defaults, so that like blocks share their code."""
 
     def __init__(self) -> None:
-        self._constants: dict[str, object] = {}
+        self._constants: dict[int, tuple[str, object]] = {}
 
     def text_of(self, value: object) -> str:
         if isinstance(value, Node):
@@ -25,13 +27,19 @@ class Writer:
             return f"[{', '.join(map(self.text_of, value))}]"
         if type(value) is tuple and _has_nodes(value):
             return f"({', '.join(map(self.text_of, value))},)"
-        self._constants[name := f"constant_{id(value)}"] = value
-        return name
+        return self._constants.setdefault(id(value), (f"constant_{len(self._constants)}", value))[0]
 
     def function(self, name: str, parameters: str, lines: Iterable[str]) -> Callable[..., Any]:
-        text = "\n    ".join([f"def {name}({parameters}):", *lines])
-        exec(compile(text, f"<torch_ext's {name}>", "exec"), self._constants)
-        return self._constants.pop(name)  # type: ignore[return-value]
+        named = dict(self._constants.values())
+        text = "\n    ".join([f"def {name}({', '.join([parameters, *named])}):", *lines])
+        return FunctionType(_compiled(text, name), globals(), name, tuple(named.values()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(text: str, name: str) -> CodeType:
+    """A copy for each block would be out of the processor's caches whenever it ran."""
+    constants = compile(text, f"<torch_ext's {name}>", "exec").co_consts
+    return next(one for one in constants if isinstance(one, CodeType))
 
 
 def _has_nodes(value: object) -> bool:

@@ -82,12 +82,9 @@ class Guards:
             self.require("{} is {}", node, value)
         return value
 
-    def function(self, function: object) -> None:
-        """Reloading a file swaps these in place."""
-        if type(function) is FunctionType:
-            self.require("{}.__code__ is {}", function, function.__code__)
-            self.require("{}.__defaults__ is {}", function, function.__defaults__)
-            self.require("{}.__kwdefaults__ is {}", function, function.__kwdefaults__)
+    def defaults(self, function: FunctionType) -> None:
+        self.require("{}.__defaults__ is {}", function, function.__defaults__)
+        self.require("{}.__kwdefaults__ is {}", function, function.__kwdefaults__)
 
     def of_class(self, kind: type, name: str) -> Any:
         """What the class or the first of its bases has under that name, or MISSING."""
@@ -95,7 +92,7 @@ class Guards:
         value = MISSING if owner is None else vars(owner)[name]
         if type(value) is FunctionType:
             self.require(f"{{}}.{name} is {{}}", kind, value)
-            self.function(value)
+            self.require("{}.__code__ is {}", value, value.__code__)  # reloading swaps it in place
             return value
         for base in kind.__mro__:
             if base is owner:

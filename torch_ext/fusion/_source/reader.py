@@ -122,6 +122,8 @@ class Reader(Builder):
             raise UnreadableError("the real call will say what is wrong with it") from None
         given = set(bound.arguments)
         bound.apply_defaults()
+        if len(bound.arguments) > len(given):
+            self.guards.defaults(function)
         names = {
             name: value if name in given or effects.is_constant(value) else self.guards.held(value)
             for name, value in bound.arguments.items()
