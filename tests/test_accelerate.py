@@ -78,14 +78,11 @@ def test_slices_and_edits_behave_as_stock():
 
 
 def test_leaves_alone_what_it_does_not_know():
-    class Custom(torch.nn.Conv2d):
-        pass
-
     patched = torch.nn.BatchNorm2d(4)
     patched.forward = lambda x: x
     model = torch.nn.ModuleList(
         [
-            Custom(4, 4, 3, groups=4),
+            timm.layers.StdConv2d(4, 4, 3),
             torch.nn.Conv2d(4, 4, 3),
             torch.nn.Conv2d(4, 4, 3, groups=2),
             torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv2d(4, 4, 3, groups=4)),

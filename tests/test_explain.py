@@ -53,12 +53,11 @@ def test_every_kind_of_row_and_no_trace_on_the_model(explained):
         report,
         """\
 Sequential in training
-Ours:  8 layers (5 BatchNorm2d, 1 Conv2d, 1 BatchNormAct2d, 1 AdaptiveAvgPool2d)
-Fused: hosted norms: 1, activations: 5, measured norms: 1, residual sums: 1
-Left:  7 layers
+Ours:  9 layers (5 BatchNorm2d, 1 Conv2d, 1 BatchNormAct2d, 1 Conv2dSame, 1 AdaptiveAvgPool2d)
+Fused: hosted norms: 1, activations: 5, measured norms: 2, residual sums: 1
+Left:  6 layers
         3 because it is not depthwise
         1 because it is parametrized
-        1 because it is an unknown subclass of Conv2d
         1 because it has a hook
         1 because we have no kernel for it
 
@@ -73,8 +72,8 @@ Left:  7 layers
 7.bn2         BatchNorm2d         ours (cpu), with a residual, with relu
 7.spare       Linear              did not run
 8             ParametrizedConv2d  left: it is parametrized
-9             Conv2dSame          left: it is an unknown subclass of Conv2d
-10            BatchNorm2d         ours (cpu)
+9             Conv2dSame          ours (cpu), measures for a norm
+10            BatchNorm2d         ours (cpu), measured by the layer before
 11            ReLU                left: it has a hook
 12            Dropout             left: we have no kernel for it
 13            AdaptiveAvgPool2d   ours (cpu)
@@ -110,7 +109,7 @@ class Decorated(Block):
 
 class Broadcasting(Block):
     def forward(self, x):
-        pooled = x.mean((2, 3), keepdim=True)
+        pooled = x.amax((2, 3), keepdim=True)
         return self.relu(self.norm(self.conv(x)) + pooled)
 
 

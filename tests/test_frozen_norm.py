@@ -124,8 +124,11 @@ def test_a_class_that_only_has_the_name_is_left():
             vectors = self.running_mean, self.running_var, self.weight, self.bias
             return nn.functional.batch_norm(x, *vectors, eps=1e-3)
 
-    with pytest.warns(UserWarning, match="no layer"):
-        torch_ext.accelerate(nn.Sequential(FrozenBatchNorm2d(4), OtherFrozenBatchNorm(4)))
+    for kind in (FrozenBatchNorm2d, OtherFrozenBatchNorm):
+        ours, stock = pair(lambda kind=kind: randomised(kind(4)))
+        with kernel_ops() as called:
+            found = ours(image())
+        assert not called and torch.equal(found, stock(image()))
 
 
 def test_inputs_that_only_broadcast_and_weights_that_thaw():

@@ -66,11 +66,11 @@ MODELS = {
 # In a training step: the convolutions that work between norms, and the activations and sums that
 # are left to stock.
 FUSED = {
-    "mobilenetv2": (16, 0, 10),
+    "mobilenetv2": (17, 0, 10),
     "mobilenetv3": (11, 1, 0),
     "mobilenetv4": (13, 0, 0),
     "efficientnet": (2, 0, 0),
-    "tf_efficientnetv2": (6, 0, 1),
+    "tf_efficientnetv2": (7, 0, 1),
     "convnext": (0, 4, 4),
     "resnet_d": (0, 0, 0),
     "seresnext": (4, 0, 0),

@@ -56,6 +56,16 @@ def poke(module, x):
     return x
 
 
+def through(layer, x, gain=0.5):
+    return layer(x) * gain
+
+
+def cropped(x):
+    if x.size(2) % 2:
+        return x
+    return x[..., 1:-1, 1:-1]
+
+
 class Base(nn.Module):
     """Everything that a generated `forward` may touch."""
 
@@ -85,7 +95,8 @@ class Base(nn.Module):
 
 
 def model_with(body):
-    forward = function_from(f"def forward(self, x):\n{textwrap.indent(body, '    ')}", poke=poke)
+    source = f"def forward(self, x):\n{textwrap.indent(body, '    ')}"
+    forward = function_from(source, poke=poke, through=through, cropped=cropped)
     return type("Generated", (Base,), {"forward": forward})
 
 
@@ -137,6 +148,12 @@ tensors = st.recursive(
             "F.relu(self.second({t}))",
             "self.scaled({t}, target={n})",
             "poke(self, {t})",
+            "through(layer, {t})",
+            "through(self.swap, {t}, gain={n})",
+            "self.conv(F.pad(cropped({t}), (1, 1, 1, 1)))",
+            "F.conv2d({t}, self.conv.weight, padding=1, groups=4)",
+            "({t} - {u}.mean((2, 3), keepdim=True))",
+            "({t} if {u}.size(2) > h else {u})",
             "({t} + {u})",
             "({n} * {t})",
             "({t} if self.flag else {u})",
@@ -193,7 +210,15 @@ statements = st.recursive(
             "for _ in range(2):\n{a}",
         ],
         test=st.sampled_from(
-            ["self.flag", "not self.flag", "self.alpha > 1.5", "self.tick() > 2", "h < 7"]
+            [
+                "self.flag",
+                "not self.flag",
+                "self.alpha > 1.5",
+                "self.tick() > 2",
+                "h < 7",
+                "x.sum() > p",
+                "poke(self, a).dim() == 4",
+            ]
         ),
         a=blocks_of(inner),
         b=blocks_of(inner),

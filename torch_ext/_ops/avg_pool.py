@@ -117,6 +117,8 @@ class Pool(Step):
     functions: ClassVar = {
         F.avg_pool1d: _DEFAULTS,
         F.avg_pool2d: _DEFAULTS | {"divisor_override": None},
+        F.adaptive_avg_pool1d: {"output_size": None},
+        F.adaptive_avg_pool2d: {"output_size": None},
         _declare("adaptive_avg_pool1d", "int[1] output_size"): {"output_size": None},
         _declare("adaptive_avg_pool2d", "SymInt[2] output_size"): {"output_size": None},
     }
@@ -204,8 +206,41 @@ class Pool(Step):
         return cls(function, tuple(arguments.values()))
 
     def is_left_to_compiler(self, input: Tensor) -> bool:
-        """A global one, which Inductor fuses with its neighbours."""
-        return self.name.startswith("adaptive") and self._parsed(input) in [((1,),), ((1, 1),)]
+        """A global one, which Inductor fuses with its neighbours, and a stock adaptive one."""
+        return self.name.startswith("adaptive") and (
+            self.is_stand_in or self._parsed(input) in [((1,),), ((1, 1),)]
+        )
+
+
+@dataclasses.dataclass(eq=False)
+class PixelMean(Pool):
+    """`input.mean(dim, keepdim)`, which pools globally if the input is a batch of images."""
+
+    name: str = "adaptive_avg_pool2d"
+    arguments: Sequence[Any] = (1,)
+    dim: Sequence[int] = ()
+    keepdim: bool = False
+
+    is_optional = True
+
+    def takes(self, input: Tensor) -> bool:
+        return input.dim() == 4 and input.numel() > 0 and input.is_floating_point()
+
+    def as_op(self, input: Tensor, out: Tensor | None = None) -> Tensor:
+        return self.reference(input)
+
+    def reference(self, input: Tensor) -> Tensor:
+        return input.mean(tuple(self.dim), self.keepdim)
+
+    def forward(self, flow: Flow, following: Step | None) -> Kept:
+        input, (shape, window, _) = flow.tensor, self.geometry
+        flow.tensor = input.new_empty(shape if self.keepdim else shape[:2])
+        _kernel(input, flow.tensor.view(shape), window, False)
+        return ()
+
+    def backward(self, flow: Flow, kept: Kept, needs: Sequence[bool], before: Kept) -> Tensors:
+        flow.tensor = flow.tensor.view(self.geometry.shape)
+        return super().backward(flow, kept, needs, before)
 
 
 _kernel = dispatch.kernel_op("avg_pool", "_pool", lambda *_: None)

@@ -334,8 +334,8 @@ class Norm(Step):
 
     @classmethod
     def children_after(cls, layer: Module) -> Sequence[str]:
-        kind = type(layer)
-        has_children = f"{kind.__module__}.{kind.__name__}" in _WITH_CHILDREN
+        names = (f"{kind.__module__}.{kind.__name__}" for kind in type(layer).__mro__)
+        has_children = any(name in _WITH_CHILDREN for name in names)
         return [name for name in ("drop", "act") if has_children and hasattr(layer, name)]
 
     @classmethod
@@ -366,11 +366,17 @@ class Norm(Step):
     def from_call(cls, function: str, arguments: Mapping[str, Any]) -> Step:
         return cls(**arguments)
 
-    def accepts(self, input: Tensor) -> bool:
-        allowed = input.dtype, torch.promote_types(input.dtype, torch.float32)
+    @classmethod
+    def may_lie_within(cls, block: Module) -> bool:
+        return block._buffers.get("running_mean") is not None
+
+    def accepts(self, input: Tensor | None) -> bool:
         vectors = self.running_mean, self.running_var, self.weight, self.bias
-        is_plain = all(vector is None or vector.dtype in allowed for vector in vectors)
-        return is_plain and type(self.training) is bool
+        dtypes = {vector.dtype for vector in vectors if vector is not None}
+        if input is None:  # with no vector, it likely standardises a weight, which is small
+            return len(dtypes) == 1 and type(self.training) is bool
+        allowed = {input.dtype, torch.promote_types(input.dtype, torch.float32)}
+        return dtypes <= allowed and type(self.training) is bool
 
     def is_left_to_compiler(self, input: Tensor) -> bool:
         # In evaluation a norm is pointwise, and Inductor fuses it with more than we do.

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Module
 
 from torch_ext._ops import depthwise_kernels as kernels
 from torch_ext._ops import dispatch, layout
@@ -28,7 +29,7 @@ from torch_ext._ops.run import call, run
 _NAMES = {1: "depthwise_conv1d", 2: "depthwise_conv2d"}
 _PADDINGS = {1: ("same", "valid", "causal"), 2: ("same", "valid")}
 _PLAIN_WINDOW = [int] * 8
-_BETWEEN_NORMS: frozenset[Part] = frozenset({"activation", "prologue", "epilogue"})
+_BETWEEN_NORMS: frozenset[Part] = frozenset({"activation", "border", "prologue", "epilogue"})
 
 
 def depthwise_conv1d(
@@ -179,7 +180,7 @@ _DEFAULTS = {"weight": None, "bias": None, "stride": 1, "padding": 0, "dilation"
 
 
 class Border(NamedTuple):
-    """A layer's padding, where that is not with zeros."""
+    """The arguments of an `F.pad` before the convolution."""
 
     sides: Sequence[int]
     mode: str
@@ -209,7 +210,8 @@ class Depthwise(Step):
 
     channels = 0  # that a layer expects. The function would take half for a multiplier of two.
     prologue: Norm | None = dataclasses.field(default=None, init=False)
-    measures = folds = False
+    measures = folds = has_own_border = False
+    may_keep_input = False  # where stock keeps a padded copy, and lets the input be changed
 
     def __post_init__(self) -> None:
         self.name, self.unbatched_rank = _NAMES[self.axes], 1 + self.axes
@@ -229,10 +231,30 @@ class Depthwise(Step):
     def check(self, input: Tensor) -> Tensor:
         if not isinstance(self.weight, Tensor):
             dispatch.expect_tensors(self.name, weight=self.weight)
-        input = self._with_border(input)
         self.window = _window(self.axes, self.weight, self.stride, self.padding, self.dilation)
         self.code = activation_code(self.name, self.activation)
-        return input
+        if self.border is None or self._takes_border(input, *self.border):
+            return input
+        return self._with_border(input)
+
+    def _takes_border(self, input: Tensor, sides: Sequence[int], mode: str) -> bool:
+        """Makes it the kernel's own padding, unless a GPU would then lose its tuned kernel."""
+        axes, window = self.axes, list(self.window)
+        if mode != "constant" or (torch.is_grad_enabled() and not self.may_keep_input):
+            return False
+        is_plain = all(type(side) is int and side >= 0 for side in sides)
+        if not (is_plain and len(sides) in (2, 2 * axes) and layout.is_usual(input)):
+            return False
+        for index, side in enumerate(sides):  # which begin with the last axis
+            window[3 * axes - 2 - index + 2 * (index % 2)] += side
+        if input.is_cuda and axes == 2:
+            pads, filters = window[2:6], self.weight.shape[2:]
+            is_half = all(2 * pad < size for pad, size in zip(pads[::2], filters, strict=False))
+            if pads[::2] != pads[1::2] or not is_half:
+                return False
+        self.window, self.border = tuple(window), None
+        self.has_own_border = True
+        return True
 
     def _with_border(self, input: Tensor) -> Tensor:
         return input if self.border is None else F.pad(input, *self.border)
@@ -327,15 +349,18 @@ class Depthwise(Step):
     def hosts(self) -> frozenset[Part]:
         if self.activation is not None:
             return frozenset()
-        if self.axes == 1 or self.border is not None or type(self.padding) is str:
+        if self.border is not None:
             return frozenset({"activation"})
+        if self.axes == 1:
+            return frozenset({"activation", "border"})
         is_3x3 = self.weight.shape == (self.channels, 1, 3, 3) and self.channels % 2 == 0
         slides = self.stride in (1, (1, 1), [1, 1]) and self.dilation in (1, (1, 1), [1, 1])
-        return _GATED if is_3x3 and slides else _BETWEEN_NORMS
+        return _GATED if is_3x3 and slides and type(self.padding) is not str else _BETWEEN_NORMS
 
     def describe(self) -> Sequence[Fact]:
         return (
             Fact(self.prologue is not None, "applies a norm"),
+            Fact(self.has_own_border, "with its padding", "paddings"),
             Fact(self.measures, "measures for a norm"),
             Fact(self.folds, "with a norm folded in"),
             Fact(self.activation is not None, f"with {self.activation}", "activations"),
@@ -364,10 +389,18 @@ class Depthwise(Step):
     @classmethod
     def from_call(cls, function: str, arguments: Mapping[str, Any]) -> Step:
         given = {name: value for name, value in arguments.items() if name != "groups"}
-        return cls(1 if function.endswith("1d") else 2, **given)
+        step = cls(1 if function.endswith("1d") else 2, **given)
+        step.channels = arguments.get("groups", 0)
+        return step
 
-    def accepts(self, input: Tensor) -> bool:
-        self.channels = input.size(-1 - self.axes)
+    @classmethod
+    def may_lie_within(cls, block: Module) -> bool:
+        own = *block.parameters(recurse=False), *block.buffers(recurse=False)
+        shapes = (one.shape for one in own if not torch.nn.parameter.is_lazy(one))
+        return any(len(shape) in (3, 4) and shape[0] > shape[1] == 1 for shape in shapes)
+
+    def accepts(self, input: Tensor | None) -> bool:
+        self.channels = self.channels if input is None else input.size(-1 - self.axes)
         return dispatch.is_known(self.weight.size(1) == 1) and not dispatch.is_known(
             self.channels == 1
         )

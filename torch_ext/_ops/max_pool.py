@@ -161,7 +161,7 @@ class MaxPool(Step):
     def from_call(cls, function: str, arguments: Mapping[str, Any]) -> Step:
         return cls(**arguments)
 
-    def accepts(self, input: Tensor) -> bool:
+    def accepts(self, input: Tensor | None) -> bool:
         """A window that is worked out from a size, as for a global pool, may be symbolic."""
         is_fixed = all(type(size) is int for size in sum(self._sizes(), ()))
         return is_fixed and not self.return_indices

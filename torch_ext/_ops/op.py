@@ -15,9 +15,17 @@ Kept = Sequence[Any]  # tensors, and None for those that a step has not kept
 
 # What a step can take on. A "prologue" is the norm before it and an "epilogue" the norm after it.
 # A norm that can be either is "pending", and one that measures its batch has "statistics". A
-# "squeeze" is a mean over each image's pixels.
+# "squeeze" is a mean over each image's pixels, and a "border" is zeros around the input.
 Part = Literal[
-    "activation", "residual", "gate", "prologue", "epilogue", "pending", "statistics", "squeeze"
+    "activation",
+    "residual",
+    "gate",
+    "border",
+    "prologue",
+    "epilogue",
+    "pending",
+    "statistics",
+    "squeeze",
 ]
 
 RECORDS: dict[str, type["Step"]] = {}
@@ -153,8 +161,8 @@ class Step:
 
     @classmethod
     def may_lie_within(cls, block: Module) -> bool:
-        """Whether a pattern might find it in the block, even with no other layer of ours there."""
-        return False
+        """Whether the block's `forward` might make such a call, with no layer of ours."""
+        return isinstance(block, cls.layers)
 
     @classmethod
     def refusal(cls, layer: Any) -> str | None:
@@ -175,8 +183,8 @@ class Step:
         """For one of `functions`, by its name."""
         raise NotImplementedError
 
-    def accepts(self, input: Tensor) -> bool:
-        """Whether a call that a compiler has traced is one for our kernels."""
+    def accepts(self, input: Tensor | None) -> bool:
+        """Whether such a call is one for our kernels. Only a compiler has an input to show."""
         return True
 
     def result_dtype(self, input: Tensor) -> torch.dtype:
@@ -194,3 +202,7 @@ class Step:
     def probe(self) -> tuple["Step", Hashable]:
         """A twin that has no side effect, and what else decides the strides of stock's result."""
         return copy.copy(self), None
+
+
+def records_by_function() -> dict[object, type[Step]]:
+    return {call: one for one in RECORDS.values() for call in vars(one).get("functions", ())}

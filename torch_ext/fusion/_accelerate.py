@@ -64,7 +64,8 @@ def served(module: Module) -> Iterator[Module]:
     if isinstance(module, torch.jit.ScriptModule):
         return
     is_needed = isinstance(module, Layer) or _adapters.why_left(module) is None
-    is_block = any(record.may_lie_within(module) for record in RECORDS.values())
+    is_stock = type(module).__module__.startswith("torch.nn.")
+    is_block = not is_stock and any(one.may_lie_within(module) for one in RECORDS.values())
     for child in module.children():
         for found in served(child):
             is_block = True

@@ -1,7 +1,7 @@
 """Reading the calls in an FX graph, whichever front end made it."""
 
 import operator
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,12 +27,18 @@ ACTIVATION_LAYERS: dict[type, str] = {
     torch.nn.Hardswish: "hardswish",
     torch.nn.GELU: "gelu",
 }
+_PIXELS = (2, 3), (3, 2), (-2, -1), (-1, -2)
 
 
 class Activation(NamedTuple):
     name: str
     negative_slope: float
     is_in_place: bool
+
+
+class PixelMean(NamedTuple):
+    dim: tuple[int, ...]
+    keepdim: bool
 
 
 def is_call(node: Node, targets: Container[object]) -> bool:
@@ -50,15 +56,33 @@ def keeps_pixels(stride: object, padding: object, groups: object) -> bool:
     return is_unpadded and stride in (1, (1, 1), [1, 1]) and groups == 1
 
 
+def pixel_mean_of(node: Node) -> PixelMean | None:
+    is_mean = is_call(node, (torch.mean, "mean"))
+    given = bind(node, {"dim": None, "keepdim": False}) if is_mean else None
+    if given is None or type(given["keepdim"]) is not bool:
+        return None
+    dims = given["dim"]
+    is_literal = isinstance(dims, Node) and dims.target is list and len(dims.users) == 1
+    dims = dims.args[0] if is_literal else dims
+    is_spatial = isinstance(dims, (tuple, list)) and tuple(dims) in _PIXELS
+    return PixelMean(tuple(dims), given["keepdim"]) if is_spatial else None
+
+
 def is_activation_function(value: object) -> bool:
     return any(value is function for function in _ACTIVATIONS)
 
 
 def bind(node: Node, defaults: Mapping[str, object]) -> dict[str, Any] | None:
-    """A call's arguments after its input, by name; None if it has others."""
-    if not 0 < len(node.args) <= 1 + len(defaults) or not node.kwargs.keys() <= defaults.keys():
+    return by_name(node.args, node.kwargs, defaults)
+
+
+def by_name(
+    arguments: Sequence[object], keywords: Mapping[str, object], defaults: Mapping[str, object]
+) -> dict[str, Any] | None:
+    """A call's arguments after its input; None if it has others."""
+    if not 0 < len(arguments) <= 1 + len(defaults) or not keywords.keys() <= defaults.keys():
         return None
-    return {**defaults, **dict(zip(defaults, node.args[1:], strict=False)), **node.kwargs}
+    return {**defaults, **dict(zip(defaults, arguments[1:], strict=False)), **keywords}
 
 
 def activation_of(node: Node) -> Activation | None:

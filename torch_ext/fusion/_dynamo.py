@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from torch_ext._library import covers
 from torch_ext._ops import dispatch, layout
-from torch_ext._ops.op import RECORDS, Step
+from torch_ext._ops.op import RECORDS, Step, records_by_function
 from torch_ext._ops.run import run
 from torch_ext.fusion import _fused, _patterns
 from torch_ext.fusion._calls import bind, is_call, keeps_pixels
@@ -53,9 +53,7 @@ def rewrite(module: GraphModule, example_of: ExampleOf) -> dict[str, object]:
 
 
 def _sites_in(graph: Graph, example_of: ExampleOf) -> list[Site]:
-    records = {
-        function: one for one in RECORDS.values() for function in vars(one).get("functions", ())
-    }
+    records = records_by_function()
     sites = []
     for node in graph.nodes:
         record = records.get(node.target) if node.op == "call_function" else None

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,21 +11,22 @@ from torch import Tensor
 from torch.fx import Node
 
 from torch_ext._ops import dispatch, stand_in
-from torch_ext._ops.op import Step
+from torch_ext._ops.op import Step, records_by_function
 from torch_ext.fusion import _adapters, _calls, _fused, _patterns
 from torch_ext.fusion._matcher import Matcher, Product, Site
 from torch_ext.fusion._programs import Function
 from torch_ext.fusion._source import effects
 from torch_ext.fusion._source.builder import Builder
 from torch_ext.fusion._source.frame import Rest
-from torch_ext.fusion._source.guards import Guards
+from torch_ext.fusion._source.guards import Guards, is_known
 from torch_ext.fusion._source.syntax import UnreadableError
 from torch_ext.nn._converted import Layer
 
 # Stock layers that write nothing but a new tensor, and those that are read to see what they are.
 _PURE = "Conv", "Linear", "MaxPool", "AvgPool", "AdaptiveAvgPool"
 _READ: tuple[type, ...] = *_calls.ACTIVATION_LAYERS, torch.nn.Hardtanh, torch.nn.Identity
-_READ += torch.nn.Sigmoid, torch.nn.Hardsigmoid
+_READ += torch.nn.Sigmoid, torch.nn.Hardsigmoid, torch.nn.ZeroPad1d, torch.nn.ZeroPad2d
+_READ += torch.nn.ConstantPad1d, torch.nn.ConstantPad2d
 
 
 def fused_run(
@@ -96,7 +98,14 @@ class Fuser:
         if function is _adapters.own_forward and reader.is_plain(arguments[1]):
             assert isinstance(arguments[0], Node)
             return self._read_step(reader, arguments[0], arguments[1])
-        if not (_calls.is_activation_function(function) and effects.is_known_function(function)):
+        if type(function) not in (FunctionType, BuiltinFunctionType) or not reader.is_plain(
+            (*arguments, *keywords.values())
+        ):
+            return None
+        if (record := records_by_function().get(function)) is not None:
+            return self._read_function(reader, callee, record, arguments, keywords)
+        is_matched = function is F.pad or _calls.is_activation_function(function)
+        if not (is_matched and effects.is_known_function(function)):
             return None
         options = {name: reader.folded(value) for name, value in keywords.items()}
         folded = *arguments[:1], *map(reader.folded, arguments[1:])
@@ -134,6 +143,30 @@ class Fuser:
     def review(self, matcher: Matcher, rest: Rest | None) -> None:
         """Sees the runs before they are put in."""
 
+    def _read_function(
+        self,
+        reader: Builder,
+        callee: Node,
+        record: type[Step],
+        arguments: Sequence[object],
+        keywords: Mapping[str, object],
+    ) -> Node | None:
+        """The guards make the step, so all but its input must be there before the graph runs."""
+        function = reader.guards.value_of(callee)
+        given = _calls.by_name(arguments, keywords, record.functions[function])
+        if given is None or not isinstance(input := arguments[0], Node):
+            return None
+        values = [one if is_known(one) else reader.folded(one) for one in given.values()]
+        if not all(is_known(one) or effects.is_constant(one) for one in values):
+            return None
+        step = reader.guards.computed(_step_for_call, record, function, *values)
+        if step.meta["value"] is None:
+            return None
+        result = reader.emit_layer(fused_run, input)
+        site = self._sites[result] = Site(step.meta["value"], (step, None), input, [result])
+        site.hosts -= {"gate"}  # whose step is made from a layer
+        return result
+
     def _read_step(self, reader: Builder, layer: Node, input: object) -> object:
         module = layer.meta["value"]
         make = _adapters.step_maker(type(module))
@@ -146,6 +179,16 @@ class Fuser:
         for name in step.meta["value"].children_after(module):
             result = reader.call(reader.attribute(layer, name), [result], {})
         return result
+
+
+def _step_for_call(record: type[Step], function: Any, *values: object) -> Step | None:
+    given = dict(zip(record.functions[function], values, strict=True))
+    step = record.from_call(function.__name__, given)
+    step.is_stand_in = True
+    try:
+        return step if step.accepts(None) else None
+    except (AttributeError, IndexError, TypeError):  # stock will say what is wrong
+        return None
 
 
 def _is_pure(node: Node) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 from torch.nn import Module
@@ -17,7 +18,7 @@ from torch_ext._ops.op import Step
 from torch_ext.fusion import _adapters, _calls
 from torch_ext.fusion._accelerate import expect_model, served
 from torch_ext.fusion._attachment import Attachment, attach, can_attach
-from torch_ext.fusion._eager import Fuser
+from torch_ext.fusion._eager import Fuser, fused_run
 from torch_ext.fusion._matcher import Matcher, Site
 from torch_ext.fusion._programs import Function
 from torch_ext.fusion._replay import replayer
@@ -75,8 +76,9 @@ def _watched(model: Module, log: Log) -> Iterator[None]:
 
 def _note_step(step: Step, result: Tensor | None) -> None:
     log = _LOG.get()
-    caller = log.callers[-1] if log.callers else log.model
-    layer, others, *activations = vars(step).get("origin") or (caller, ())
+    layer, others, optional = vars(step).get("origin") or (None, (), ())
+    if layer is None:
+        layer = log.callers[-1] if log.callers else log.model
     if result is None:
         for one in (layer, *others):
             log.leave(one, "our kernels do not take this input here")
@@ -85,15 +87,14 @@ def _note_step(step: Step, result: Tensor | None) -> None:
         log.note(layer, step, torch.ops.torch_ext._take_last_kernel(result) if has_kernel else "")
         for one in others:
             log.fuse(one)
-    for activation in activations:
-        if result is not None and any(
-            fact.holds and fact.counts_as in ("activations", "gates") for fact in step.describe()
-        ):
-            log.fuse(activation)
+    done = {fact.counts_as for fact in step.describe() if fact.holds and result is not None}
+    for one, is_padding in optional:
+        if done & ({"paddings"} if is_padding else {"activations", "gates"}):
+            log.fuse(one)
+        elif is_padding:
+            log.leave(one, "its copy is needed, by backward or by the tuned kernel")
         else:
-            log.leave(
-                activation, "what comes before it ran as stock, as a sum that broadcasts does"
-            )
+            log.leave(one, "what comes before it ran as stock, as a sum that broadcasts does")
 
 
 def _place(code: CodeType, line: int) -> str:
@@ -121,27 +122,33 @@ class _Reviewer(Fuser):
             log.unread[_place(rest.body.code, rest.body.statements[0].lineno)] = rest.reason
         for site in matcher.sites:
             site.changes["origin"] = _origin_of(site)
+        hosts = {site.changes["origin"][0] for site in matcher.sites}  # type: ignore[index]
         for node in matcher.graph.nodes:
             scope = node.meta.get("scope")
             is_called = scope and node.target is reader.call and node.args[0] is scope[-1]
-            if scope and not is_called and node not in matcher.owners:
+            if scope and not is_called and node not in matcher.owners and scope[-1] not in hosts:
                 layer = scope[-1].meta["value"]
                 log.leave(layer, _why_alone(matcher, node) if _calls.activation_of(node) else None)
 
 
 def _origin_of(site: Site) -> tuple[object, ...]:
-    """The step's own layer, the others that it always stands for, and then its activations'."""
-    layers = {
-        node: node.meta["scope"][-1]
-        for node in site.nodes
-        if node.meta["scope"] and not node.meta["scope"][-1].meta["value"]._modules
-    }
-    activations = [node for node in layers if _calls.activation_of(node)]
-    if site.source is not None:
-        return site.source[1], (), *map(layers.get, activations)
-    last = [node for node in activations if node is site.nodes[-1]]
-    own, *others = (layer for node, layer in layers.items() if node not in last)
-    return own, tuple(others), *map(layers.get, last)
+    """The step's own layer, the others that it always stands for, and those that it may.
+
+    A function's layer is the module that calls it, or None for the one whose `forward` this is.
+    """
+    scopes = {node: node.meta["scope"][-1] for node in site.nodes if node.meta["scope"]}
+    layers = {node: one for node, one in scopes.items() if not one.meta["value"]._modules}
+    ends = site.nodes if site.source else site.nodes[-1:]
+    optional = [node for node in ends if node.target is F.pad or _calls.activation_of(node)]
+    others = [layer for node, layer in layers.items() if node not in optional]
+    if site.source is None:
+        own = others[0] if others else scopes.get(site.nodes[0])
+    else:
+        (call,) = (node for node in site.nodes if node.target is fused_run)
+        own = site.source[1] or scopes.get(call)
+    optional = [node for node in optional if layers.get(node, own) is not own]
+    maybe = tuple((layers[node], node.target is F.pad) for node in optional)
+    return own, tuple(one for one in others if one is not own), maybe
 
 
 def _why_alone(matcher: Matcher, activation: Node) -> str:

@@ -83,7 +83,8 @@ class Matcher:
 
     def is_fresh(self, node: Node) -> bool:
         """Whether a change in place to its result could be seen by no one but its one reader."""
-        return len(node.users) == 1 and (node in self.owners or self._is_pure(node))
+        readers = [user for user in node.users if not _reads_sizes(user)]
+        return len(readers) == 1 and (node in self.owners or self._is_pure(node))
 
     def absorb(self, site: Site, nodes: Iterable[Node]) -> bool:
         """Makes the nodes part of the site, if they are free and all can run at the last one."""
@@ -135,6 +136,8 @@ class Matcher:
 
     def _is_harmless(self, node: Node, sites: Sequence[Site]) -> bool:
         """Whether it changes nothing that the sites read, and reads nothing that they change."""
+        if _reads(node, {id(buffer) for site in sites for buffer in site.sample.written()}):
+            return False
         if (other := self.owners.get(node)) is not None:
             return not any(_conflict(other.sample, site.sample) for site in sites)
         if activation := activation_of(node):
@@ -147,6 +150,18 @@ class Matcher:
 def _between(first: Node, last: Node) -> Iterator[Node]:
     while first is not last and (first := first.next) is not last:
         yield first
+
+
+def _reads_sizes(node: Node) -> bool:
+    return is_call(node, ("size",)) or (is_call(node, (getattr,)) and "shape" in node.args)
+
+
+def _reads(node: Node, buffers: set[int]) -> bool:
+    return any(
+        id(one.meta.get("value", one.meta.get("example_value"))) in buffers
+        or (is_call(one, _VIEWS) and _reads(one, buffers))
+        for one in node.all_input_nodes
+    )
 
 
 def _conflict(a: Step, b: Step) -> bool:

@@ -29,9 +29,9 @@ class Log:
         facts = [fact for fact in step.describe() if fact.holds]
         self.ours.add(layer)
         self._fusions.update(fact.counts_as for fact in facts if fact.counts_as)
-        self._verdicts[layer][
-            ", ".join([f"ours ({kernel})" if kernel else "ours", *(fact.text for fact in facts)])
-        ] = None
+        is_call = bool(layer._modules) and _adapters.step_maker(type(layer)) is None
+        verdict = f"its {step.name} is " * is_call + (f"ours ({kernel})" if kernel else "ours")
+        self._verdicts[layer][", ".join([verdict, *(fact.text for fact in facts)])] = None
 
     def fuse(self, layer: Module) -> None:
         self._verdicts[layer][_FUSED] = None

@@ -6,17 +6,19 @@ from torch_ext.fusion._matcher import Matcher, Site
 from torch_ext.fusion._patterns import (
     activation,
     batch_counter,
+    border,
     gated_conv,
     pending_norm,
+    pixel_mean,
     pointwise,
     residual,
     squeeze_excite,
 )
 
-_FINDERS = (squeeze_excite,)
+_FINDERS = squeeze_excite, pixel_mean
 
 # Each is tried on every site before the next is on any.
-_PATTERNS = batch_counter, gated_conv, residual, activation, pointwise, pending_norm
+_PATTERNS = batch_counter, gated_conv, residual, activation, border, pointwise, pending_norm
 
 
 def match(matcher: Matcher) -> Sequence[Sequence[Site]]:

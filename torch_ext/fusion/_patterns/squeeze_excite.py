@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from torch_ext._ops.squeeze_excite import PARAMETERS, Excite
-from torch_ext.fusion._calls import activation_of, bind, is_call, is_product
+from torch_ext.fusion._calls import activation_of, is_call, is_product, pixel_mean_of
 from torch_ext.fusion._matcher import Matcher, Site
 
 _GATES: dict[object, str] = {F.hardsigmoid: "hardsigmoid"}
@@ -43,14 +43,5 @@ def find(matcher: Matcher, mean: Node) -> None:
 def _is_squeeze(matcher: Matcher, node: Node) -> bool:
     if node in matcher.owners:
         return "squeeze" in matcher.owners[node].hosts
-    if is_call(node, (F.adaptive_avg_pool2d,)):
-        given = bind(node, {"output_size": None})
-        return given is not None and given["output_size"] in (1, (1, 1), [1, 1])
-    given = (
-        bind(node, {"dim": None, "keepdim": False}) if is_call(node, (torch.mean, "mean")) else None
-    )
-    if given is None or given["keepdim"] is not True:
-        return False
-    dims = given["dim"]
-    dims = dims.args[0] if isinstance(dims, Node) and dims.target is list else dims
-    return isinstance(dims, (tuple, list)) and set(dims) in ({2, 3}, {-2, -1})
+    mean = pixel_mean_of(node)
+    return mean is not None and mean.keepdim

@@ -5,6 +5,7 @@ and the like. Any other code may rebind any attribute of any module.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from itertools import chain, repeat
 from operator import contains, itemgetter
@@ -72,4 +73,4 @@ def is_known_method(name: str) -> bool:
 def _known_builtins() -> set[object]:
     owners = torch._C._VariableFunctions, torch._C._nn
     members = (getattr(owner, name) for owner in owners for name in dir(owner))
-    return {abs, bool, float, int, len, max, min, *filter(callable, members)}
+    return {abs, bool, float, int, len, max, min, math.ceil, math.floor, *filter(callable, members)}

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -19,9 +20,12 @@ _ARITHMETIC: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul",
 _ARITHMETIC |= {ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.MatMult: "matmul"}
 _COMPARISONS: dict[type, str] = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le"}
 _COMPARISONS |= {ast.Gt: "gt", ast.GtE: "ge"}
+_FORMULAS: tuple[type, ...] = ast.IfExp, ast.Compare, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Tuple
+_FORMULAS += ast.Subscript, ast.Slice, ast.Constant, ast.keyword
+_FORMULAS += ast.cmpop, ast.boolop, ast.operator, ast.unaryop, ast.Load
 _CONTAINERS = torch.nn.Sequential, torch.nn.ModuleList
 _HONEST_TYPES = torch.Tensor, list, tuple, dict  # with no instance check of their own
-_ISLICE = ".islice"  # no name in a user's code begins with a dot
+_ISLICE, _OUTCOME = ".islice", ".outcome"  # no name in a user's code begins with a dot
 
 
 class Rest(NamedTuple):
@@ -65,6 +69,8 @@ class Frame:
                 with self._reader.attempt():
                     following = self._statement(statement)
             except UnreadableError as error:
+                if isinstance(statement, ast.If):  # Python runs the test, and we read on
+                    self._pending[-1:] = reversed(syntax.with_test_apart(statement, _OUTCOME))
                 return self._rest(str(error))
             if isinstance(following, _Return):
                 return following.value
@@ -73,7 +79,7 @@ class Frame:
 
     def _rest(self, reason: str | None) -> Rest:
         body = self._body._replace(statements=self._pending[::-1])
-        used = {node.id for node in syntax.walk(body.statements) if isinstance(node, ast.Name)}
+        used = syntax.names_in(body.statements)
         # A value that nothing reads again can be fused away. Others may do something as they end.
         kept = (
             k for k, value in self.names.items() if k in used or not self._reader.is_plain(value)
@@ -91,7 +97,9 @@ class Frame:
                 function = getattr(operator, f"i{_ARITHMETIC[type(op)]}")
                 self.names[name] = self._apply(function, self._value(target), self._value(value))
             case ast.If(test, body, otherwise):
-                return body if self._truth(test) else otherwise
+                with contextlib.suppress(UnreadableError), self._reader.attempt():
+                    return body if self._truth(test) else otherwise
+                return self._statement(syntax.as_one_statement(statement))
             case ast.For(ast.Name(name), _, body, []) if not any(
                 isinstance(node, (ast.Break, ast.Continue)) for node in syntax.walk(body)
             ):
@@ -171,7 +179,9 @@ class Frame:
             case ast.UnaryOp(ast.USub(), operand):
                 return self._apply(operator.neg, self._value(operand))
             case ast.IfExp(test, body, otherwise):
-                return self._value(body if self._truth(test) else otherwise)
+                with contextlib.suppress(UnreadableError), reader.attempt():
+                    return self._value(body if self._truth(test) else otherwise)
+                return self._left_to_python(expression)
             case ast.Call(function, arguments, keywords) if all(one.arg for one in keywords):
                 return self._call(function, arguments, keywords)
         raise UnreadableError("it has a kind of expression that we leave to Python")
@@ -188,12 +198,48 @@ class Frame:
                     found = value.meta["value"] if is_known(value) else value
                     return (found is None) == isinstance(op, ast.Is)
             case ast.Compare(left, [op], [right]) if type(op) in _COMPARISONS:
-                operands = self._reader.folded((self._value(left), self._value(right)))
-                if effects.is_constant(operands):
-                    return bool(self._apply(getattr(operator, _COMPARISONS[type(op)]), *operands))
+                operands = self._value(left), self._value(right)
+                current = tuple(one.meta["value"] if is_known(one) else one for one in operands)
+                if effects.is_constant(current) and self._reader.is_plain(operands):
+                    # A setting may follow a schedule, so only the outcome is guarded.
+                    compare = getattr(operator, _COMPARISONS[type(op)])
+                    outcome = bool(self._apply(compare, *current))
+                    self._guards.require("{}({}, {}) is {}", compare, *operands, outcome)
+                    return outcome
             case _ if effects.is_constant(value := self._reader.folded(self._value(expression))):
                 return bool(value)
-        raise UnreadableError("it branches on something other than the module's settings")
+        raise UnreadableError(syntax.UNKNOWN_BRANCH)
+
+    def _left_to_python(self, expression: ast.expr) -> Node:
+        """One call, for a choice between plain values such as sizes."""
+        if self._reader.is_stale or not self._is_known_code(expression):
+            raise UnreadableError(syntax.UNKNOWN_BRANCH)
+        names = sorted(syntax.names_in([expression]) & self.names.keys())
+        alone = self._body._replace(statements=[ast.Return(expression)])
+        return self._reader.emit(alone.compiled(names), *map(self.names.get, names))
+
+    def _is_known_code(self, expression: ast.AST) -> bool:
+        """Whether it only gives plain values to known functions."""
+        match expression:
+            case ast.Name(name):
+                return name in self.names and self._reader.is_plain(self.names[name])
+            case ast.Attribute(owner, name):
+                return effects.is_known_method(name) and self._is_known_code(owner)
+            case ast.Call(function, [value, kind], []) if self._global(function) is isinstance:
+                return self._global(kind) is torch.Tensor and self._is_known_code(value)
+            case ast.Call(function, arguments, keywords):
+                is_method = isinstance(function, ast.Attribute) and self._is_known_code(function)
+                is_trusted = is_method or effects.is_known_function(self._global(function))
+                return is_trusted and all(map(self._is_known_code, (*arguments, *keywords)))
+        parts = ast.iter_child_nodes(expression)
+        return isinstance(expression, _FORMULAS) and all(map(self._is_known_code, parts))
+
+    def _global(self, expression: ast.expr) -> object:
+        """What a name such as `math.ceil` stands for, which is guarded; or else None."""
+        if syntax.names_in([expression]) & self.names.keys():
+            return None
+        found = self._value(expression)
+        return self._guards.value_of(found) if is_known(found) else None
 
     def _name(self, name: str) -> object:
         if name in self.names:

@@ -68,10 +68,12 @@ class Guards:
     def held(self, value: object) -> Node:
         return self._fetch(self._writer.text_of(value), value)
 
-    def computed(self, function: Callable[[Any], object], argument: Node) -> Node:
-        """A new result of a function that changes nothing."""
-        expression = f"{self._writer.text_of(function)}({argument})  # {len(self._found)}"
-        return self._fetch(expression, function(argument.meta["value"]))
+    def computed(self, function: Callable[..., object], *arguments: object) -> Node:
+        """A new result of a function that changes nothing, given constants and placeholders."""
+        listed = ", ".join(map(self._writer.text_of, arguments))
+        expression = f"{self._writer.text_of(function)}({listed})  # {len(self._found)}"
+        values = (one.meta["value"] if isinstance(one, Node) else one for one in arguments)
+        return self._fetch(expression, function(*values))
 
     def value_of(self, node: Node) -> Any:
         """From here on, the graph is right only for this constant, or for this very object."""
@@ -81,6 +83,10 @@ class Guards:
         else:
             self.require("{} is {}", node, value)
         return value
+
+    def code_of(self, function: FunctionType) -> None:
+        """Reloading a file swaps this and the defaults in place."""
+        self.require("{}.__code__ is {}", function, function.__code__)
 
     def defaults(self, function: FunctionType) -> None:
         self.require("{}.__defaults__ is {}", function, function.__defaults__)
@@ -92,7 +98,7 @@ class Guards:
         value = MISSING if owner is None else vars(owner)[name]
         if type(value) is FunctionType:
             self.require(f"{{}}.{name} is {{}}", kind, value)
-            self.require("{}.__code__ is {}", value, value.__code__)  # reloading swaps it in place
+            self.code_of(value)
             return value
         for base in kind.__mro__:
             if base is owner:

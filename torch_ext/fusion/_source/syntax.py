@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
+UNKNOWN_BRANCH = "it branches on something other than the module's settings"
+
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _FRAME_READERS = {
     "locals",
@@ -54,8 +56,31 @@ def body_of(function: object) -> Body:
     return Body(statements, function.__code__, function.__globals__)
 
 
-def walk(statements: Iterable[ast.stmt]) -> Iterator[ast.AST]:
-    return (node for statement in statements for node in ast.walk(statement))
+def walk(trees: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    return (node for tree in trees for node in ast.walk(tree))
+
+
+def names_in(trees: Iterable[ast.AST]) -> set[str]:
+    return {node.id for node in walk(trees) if isinstance(node, ast.Name)}
+
+
+def as_one_statement(branch: ast.If) -> ast.stmt:
+    """With a conditional expression, if both arms only return, or only assign the same name."""
+    match branch.body, branch.orelse:
+        case [ast.Return(ast.expr() as a)], [ast.Return(ast.expr() as b)]:
+            return ast.Return(ast.IfExp(branch.test, a, b))
+        case [ast.Assign([ast.Name(one)] as targets, a)], [ast.Assign([ast.Name(other)], b)]:
+            if one == other:
+                return ast.Assign(targets, ast.IfExp(branch.test, a, b))
+    raise UnreadableError(UNKNOWN_BRANCH)
+
+
+def with_test_apart(branch: ast.If, name: str) -> Sequence[ast.stmt]:
+    """A statement that gives the name True or False, and then the branch on that."""
+    outcome = ast.IfExp(branch.test, ast.Constant(True), ast.Constant(False))
+    test = ast.Assign([ast.Name(name, ast.Store())], outcome)
+    rest = ast.If(ast.Name(name, ast.Load()), branch.body, branch.orelse)
+    return ast.copy_location(test, branch), ast.copy_location(rest, branch)
 
 
 @functools.lru_cache(maxsize=1024)
