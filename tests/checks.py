@@ -78,15 +78,15 @@ def poisoned_allocations():
 
 
 @contextlib.contextmanager
-def _ops_called(prefix):
-    called = collections.Counter()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+def _ops_called(prefix, name_of=None):
+    called, activities = collections.Counter(), [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, record_shapes=bool(name_of)) as profile:
         yield called
-    events = (event for event in profile.events() if event.name.startswith(prefix))
-    names = (
-        one.name for one in events if not getattr(one.cpu_parent, "name", "").startswith("aten::")
-    )
-    called.update(name.partition("::")[2].rstrip("_") for name in names)
+    for event in profile.events():
+        caller = getattr(event.cpu_parent, "name", "")
+        if event.name.startswith(prefix) and not caller.startswith("aten::"):
+            name = name_of(event) if name_of else event.name
+            called[name.partition("::")[2].rstrip("_")] += 1
 
 
 def kernel_ops():
@@ -94,9 +94,9 @@ def kernel_ops():
     return _ops_called("torch_ext::_")
 
 
-def stock_ops():
+def stock_ops(name_of=None):
     """Likewise for PyTorch's outermost ops. One that works in place counts as its twin."""
-    return _ops_called("aten::")
+    return _ops_called("aten::", name_of)
 
 
 def assert_close(ours, exact, stock=None, name="result", roundings=1, dtype=None, slack=0.0):

@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torch_ext  # noqa: F401  (it declares the ops)
-from tests import replay_stand_in
+from tests import pointwise_stand_in, replay_stand_in
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
@@ -47,6 +48,13 @@ def place(device, monkeypatch):
     if device == "cpu":
         replay_stand_in.install(monkeypatch)
     return device
+
+
+@pytest.fixture
+def gpu(device, monkeypatch):
+    """A device that fuses 1x1 convolutions."""
+    with pointwise_stand_in.installed(monkeypatch) if device == "cpu" else contextlib.nullcontext():
+        yield device
 
 
 @pytest.fixture

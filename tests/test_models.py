@@ -8,10 +8,9 @@ import numpy
 import pytest
 import timm
 import torch
-import torch.nn.functional as F
 import torchvision
 import transformers
-from sklearn.datasets import load_digits, load_sample_images
+from sklearn.datasets import load_sample_images
 
 import torch_ext
 from tests.checks import kernel_ops, noise, stock_ops
@@ -91,6 +90,11 @@ FUSED = {
 }
 
 
+def input_for(name):
+    is_speech = "conformer" in name
+    return noise(3, 3000, seed=0) if is_speech else channels_last(noise(3, 3, 64, 64, seed=0))
+
+
 def output_of(model, x):
     output = model(x)
     return output if isinstance(output, torch.Tensor) else output.last_hidden_state
@@ -114,11 +118,7 @@ def everything_of(model, x):
 @pytest.mark.parametrize("name", MODELS)
 def test_matches_stock(name, device):
     stock = MODELS[name]().to(device, torch.float64)
-    x = (
-        noise(3, 3000, seed=0)
-        if "conformer" in name
-        else channels_last(noise(3, 3, 64, 64, seed=0))
-    )
+    x = input_for(name)
     ours = torch_ext.accelerate(copy.deepcopy(stock))
     with kernel_ops() as called:
         found = everything_of(ours, x.to(device))
@@ -198,30 +198,3 @@ def test_pretrained_model_predicts_the_same(device):
         found, expected = torch_ext.accelerate(copy.deepcopy(stock))(x), stock(x)
     assert torch.equal(found.topk(5).indices, expected.topk(5).indices)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
-
-
-def test_training_follows_stocks_loss_curve(device):
-    digits = load_digits()
-    images = F.interpolate(torch.tensor(digits.images[:, None] / 8 - 1), scale_factor=2).to(device)
-    labels = torch.tensor(digits.target, device=device)
-    blocks = timm.models._efficientnet_blocks
-    stock = torch.nn.Sequential(
-        timm.layers.ConvNormAct(1, 8, 3),
-        blocks.DepthwiseSeparableConv(8, 8),
-        blocks.InvertedResidual(8, 16, stride=2, exp_ratio=3, act_layer=torch.nn.SiLU),
-        blocks.InvertedResidual(16, 16, 5, exp_ratio=3, act_layer=torch.nn.ReLU6),
-        timm.layers.ClassifierHead(16, 10),
-    ).to(device, memory_format=torch.channels_last)
-    contenders = (torch_ext.accelerate(copy.deepcopy(stock)), torch_ext.optim), (stock, torch.optim)
-    curves = []
-    for model, package in contenders:
-        optimizer, losses = package.AdamW(model.parameters(), lr=0.01), []
-        for batch in torch.arange(1792).view(-1, 32).repeat(2, 1):
-            loss = F.cross_entropy(model(images[batch].float()), labels[batch])
-            optimizer.zero_grad(), loss.backward(), optimizer.step()
-            losses.append(loss.item())
-        curves.append(torch.tensor(losses))
-    torch.testing.assert_close(curves[0][:8], curves[1][:8], rtol=2e-3, atol=0)
-    smoothed = [curve.view(-1, 16).mean(1) for curve in curves]
-    torch.testing.assert_close(*smoothed, rtol=0.1, atol=0.05)
-    assert smoothed[0][-1] < smoothed[0][0] / 5

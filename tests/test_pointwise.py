@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_ext
-from tests import pointwise_stand_in
 from tests.cases.activation import ACTIVATIONS
 from tests.checks import Case, check, kernel_ops, noise, results, short
 from tests.hosted import clear_of_kinks, norm_vectors, our_norm, stock_norm
@@ -24,15 +23,6 @@ from torch_ext._ops.pointwise import Pointwise
 from torch_ext._ops.run import run
 
 half_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=short)
-
-
-@pytest.fixture
-def gpu(device, monkeypatch):
-    if device == "cuda":
-        yield device
-        return
-    with pointwise_stand_in.installed(monkeypatch):
-        yield device
 
 
 def filters(outputs, inputs):
