@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from timm.layers import pool2d_same
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import torch_ext
 from tests.checks import noise, stock_ops
@@ -19,6 +20,7 @@ from tests.layouts import DENSE, LAYOUTS
 from tests.test_blocks import image, pair, step
 from tests.test_patterns import compare, depthwise
 from tests.test_reader import Base, function_from
+from torch_ext._ops.depthwise import Border, Depthwise
 
 
 def subclass(kind, **members):
@@ -67,8 +69,12 @@ def test_subclasses_with_code_of_their_own(name, value, when):
     torch.testing.assert_close(ours[0](image()), stock[0](image()))
 
 
+WINDOWS = (3, 2, 1), (5, 2, 1), (3, 1, 2), (4, 3, 1)
+EVENLY_PADDED = (3, 2, 9), (5, 2, 9), (4, 3, 8)  # filter, stride and size
+
+
 @pytest.mark.parametrize("size", [8, 9])
-@pytest.mark.parametrize("k, stride, dilation", [(3, 2, 1), (5, 2, 1), (3, 1, 2), (4, 3, 1)])
+@pytest.mark.parametrize("k, stride, dilation", WINDOWS)
 def test_timms_same_padding(k, stride, dilation, size, device):
     def make():
         convolution = timm.layers.Conv2dSame(4, 4, k, stride, dilation=dilation, groups=4)
@@ -76,8 +82,18 @@ def test_timms_same_padding(k, stride, dilation, size, device):
 
     _, left = compare(make, device, noise(3, 4, size, size, seed=0))
     assert not left["conv2d"]
-    is_tuned = size == 9 and stride == 2  # for its padding is even
-    assert left["pad"] == (device == "cuda" and not is_tuned)
+    assert left["pad"] == (device == "cuda" and (k, stride, size) not in EVENLY_PADDED)
+
+
+@pytest.mark.parametrize("size", [8, 9])
+@pytest.mark.parametrize("k, stride, dilation", WINDOWS)
+def test_a_gpu_takes_only_the_padding_of_its_tuned_kernels(k, stride, dilation, size):
+    total = timm.layers.padding.get_same_padding(size, k, stride, dilation)
+    border = Border([total // 2, total - total // 2] * 2, "constant")
+    with FakeTensorMode(), torch.device("cuda"), torch.no_grad():
+        step = Depthwise(2, torch.empty(4, 1, k, k), None, stride, 0, dilation, border=border)
+        padded = step.check(torch.empty(3, 4, size, size))
+    assert padded.size(2) == (size if (k, stride, size) in EVENLY_PADDED else size + total)
 
 
 @pytest.mark.parametrize("kind", [pool2d_same.MaxPool2dSame, pool2d_same.AvgPool2dSame])

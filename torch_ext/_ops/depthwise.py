@@ -402,7 +402,7 @@ class Depthwise(Step):
     def accepts(self, input: Tensor | None) -> bool:
         self.channels = self.channels if input is None else input.size(-1 - self.axes)
         return dispatch.is_known(self.weight.size(1) == 1) and not dispatch.is_known(
-            self.channels == 1
+            self.channels <= 1
         )
 
     def takes(self, input: Tensor) -> bool:
