@@ -55,6 +55,6 @@ torchvision_shufflenet: cat 16
 torchvision_resnet: none
 torchvision_densenet: cat 9, relu 1
 transformers_resnet: none
-transformers_mobilenet_v2: add 10, pad 52
+transformers_mobilenet_v2: pad 35
 transformers_conformer: add 12, dropout 14, gelu 11, glu 2, group_norm 1, layer_norm 12, mul 6, pad 2""",
     )

@@ -85,7 +85,7 @@ FUSED = {
     "torchvision_resnet": (0, 0, 0),
     "torchvision_densenet": (0, 1, 0),
     "transformers_resnet": (0, 0, 0),
-    "transformers_mobilenet_v2": (8, 0, 10),
+    "transformers_mobilenet_v2": (8, 0, 0),
     "transformers_conformer": (0, 11, 12),
 }
 

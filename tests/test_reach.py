@@ -1,5 +1,6 @@
 """Layers as real models write them: subclasses, TensorFlow's padding, and calls of functions."""
 
+import contextlib
 import copy
 import math
 
@@ -7,6 +8,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+import transformers
 from expecttest import assert_expected_inline
 from hypothesis import given
 from hypothesis import strategies as st
@@ -263,6 +265,49 @@ def test_a_rate_that_follows_a_schedule_stays_fused():
     with stock_ops() as left:
         ours(image())
     assert not left["relu"]
+
+
+def test_sizes_that_vary_between_two_graphs_stay_fused():
+    source = """
+        def forward(self, x):
+            side = x.size(3)
+            assert side
+            y = F.pad(self.act(self.norm(x)), (side, side - 1))
+            return F.adaptive_avg_pool2d(y, (1, side + 1))
+    """
+    ours, stock = pair(type("Generated", (Base,), {"forward": function_from(source)}))
+    for side in range(1, 41):
+        x = noise(2, 4, 2, side, seed=side)
+        with stock_ops() if side == 40 else contextlib.nullcontext() as left:
+            found = ours(x)
+        torch.testing.assert_close(found, stock(x))
+    assert not left.keys() & {"relu", "adaptive_avg_pool2d"}
+
+
+def test_a_configuration_of_transformers_is_followed():
+    class Configuration(transformers.PretrainedConfig):
+        @property
+        def counted(self):
+            self.gain += 1
+            return self.gain
+
+    def fused_after(change):
+        for model in (ours, stock):
+            change(model.config)
+        with stock_ops() as left:
+            found = ours(image())
+        torch.testing.assert_close(found, stock(image()))
+        return not left.keys() & {"relu", "silu"}
+
+    chosen = "(self.act if self.config.is_sharp else self.spare)"
+    ours, stock = pair(calling(f"{chosen}(self.norm(x)) * self.config.gain"))
+    for model in (ours, stock):
+        model.config = Configuration(is_sharp=True, gain=2.0, other=True)
+    assert fused_after(lambda config: None)
+    assert fused_after(lambda config: config.update({"is_sharp": False, "gain": 3.0}))
+    fused_after(lambda config: setattr(config, "attribute_map", {"is_sharp": "other"}))
+    fused_after(lambda config: setattr(config, "attribute_map", {"is_sharp": "counted"}))
+    fused_after(lambda config: None)
 
 
 def test_the_arms_of_a_branch_on_values_are_fused():

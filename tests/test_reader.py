@@ -135,7 +135,16 @@ def filled(templates, **parts):
 
 
 numbers = NUMBERS | st.sampled_from(
-    ["2", "-0.5", "self.alpha", "self.tick()", "self.counter.next", "self.child.aux", "x.size(2)"]
+    [
+        "2",
+        "-0.5",
+        "self.alpha",
+        "(1 - self.alpha)",
+        "self.tick()",
+        "self.counter.next",
+        "self.child.aux",
+        "x.size(2)",
+    ]
 )
 tensors = st.recursive(
     TENSORS,
@@ -216,6 +225,7 @@ statements = st.recursive(
                 "self.alpha > 1.5",
                 "self.tick() > 2",
                 "h < 7",
+                "2 * self.alpha - p > -3",
                 "x.sum() > p",
                 "poke(self, a).dim() == 4",
             ]

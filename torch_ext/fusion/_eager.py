@@ -18,7 +18,7 @@ from torch_ext.fusion._programs import Function
 from torch_ext.fusion._source import effects
 from torch_ext.fusion._source.builder import Builder
 from torch_ext.fusion._source.frame import Rest
-from torch_ext.fusion._source.guards import Guards, is_known
+from torch_ext.fusion._source.guards import Guards, current, is_known
 from torch_ext.fusion._source.syntax import UnreadableError
 from torch_ext.nn._converted import Layer
 
@@ -108,7 +108,8 @@ class Fuser:
         if not (is_matched and effects.is_known_function(function)):
             return None
         options = {name: reader.folded(value) for name, value in keywords.items()}
-        folded = *arguments[:1], *map(reader.folded, arguments[1:])
+        varying = 2 if function is F.pad else 1  # sides may follow from sizes
+        folded = *arguments[:varying], *map(reader.folded, arguments[varying:])
         return reader.emit(reader.guards.value_of(callee), *folded, **options)
 
     def call_apart(self, function: FunctionType) -> Callable[..., object]:
@@ -116,7 +117,9 @@ class Fuser:
 
     def fuse(self, reader: Builder, rest: Rest | None) -> None:
         # Sites of an attempt that was taken back are no longer in the graph.
-        sites = [self._sites[node] for node in reader.graph.nodes if node in self._sites]
+        sites = [self._sites.pop(node) for node in reader.graph.nodes if node in self._sites]
+        for site in self._sites.values():
+            reader.guards.forget(site.source[0])
         matcher = Matcher(
             reader.graph, sites, _is_pure, functools.partial(_product_of, reader.guards)
         )
@@ -156,10 +159,9 @@ class Fuser:
         given = _calls.by_name(arguments, keywords, record.functions[function])
         if given is None or not isinstance(input := arguments[0], Node):
             return None
-        values = [one if is_known(one) else reader.folded(one) for one in given.values()]
-        if not all(is_known(one) or effects.is_constant(one) for one in values):
+        if not all(is_known(one) or effects.is_constant(current(one)) for one in given.values()):
             return None
-        step = reader.guards.computed(_step_for_call, record, function, *values)
+        step = reader.guards.computed(_step_for_call, record, function, *given.values())
         if step.meta["value"] is None:
             return None
         result = reader.emit_layer(fused_run, input)

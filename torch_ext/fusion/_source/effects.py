@@ -7,6 +7,7 @@ and the like. Any other code may rebind any attribute of any module.
 import functools
 import math
 from collections.abc import Sequence
+from fnmatch import fnmatch
 from itertools import chain, repeat
 from operator import contains, itemgetter
 from pathlib import Path
@@ -62,6 +63,14 @@ def is_known_function(function: object) -> bool:
         return function.__code__.co_filename.startswith((*_KNOWN_FILES, _OUR_FILES))
     is_builtin = type(function) is BuiltinFunctionType or type(function) is type
     return is_builtin and function in _known_builtins()
+
+
+def is_configuration(kind: type) -> bool:
+    """One of transformers', whose lookup is Python, but only gives settings second names."""
+    lookups = (vars(base).get("__getattribute__") for base in kind.__mro__[:-1])
+    modules = (getattr(one, "__module__", "") for one in lookups if one is not None)
+    is_theirs = all(fnmatch(module, "transformers.*configuration_utils") for module in modules)
+    return is_theirs and hasattr(kind, "attribute_map")
 
 
 def is_known_method(name: str) -> bool:

@@ -13,13 +13,14 @@ from torch.fx import Node
 
 from torch_ext.fusion._source import effects, syntax
 from torch_ext.fusion._source.builder import Builder
-from torch_ext.fusion._source.guards import is_known
+from torch_ext.fusion._source.guards import current, is_known
 from torch_ext.fusion._source.syntax import Body, UnreadableError
 
 _ARITHMETIC: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Pow: "pow"}
 _ARITHMETIC |= {ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.MatMult: "matmul"}
 _COMPARISONS: dict[type, str] = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le"}
 _COMPARISONS |= {ast.Gt: "gt", ast.GtE: "ge"}
+_NEVER_FAILING = operator.add, operator.sub, operator.mul, operator.neg
 _FORMULAS: tuple[type, ...] = ast.IfExp, ast.Compare, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Tuple
 _FORMULAS += ast.Subscript, ast.Slice, ast.Constant, ast.keyword
 _FORMULAS += ast.cmpop, ast.boolop, ast.operator, ast.unaryop, ast.Load
@@ -195,15 +196,13 @@ class Frame:
             case ast.Compare(left, [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
                 value = self._value(left)
                 if is_known(value) or not isinstance(value, Node):  # its type is guarded
-                    found = value.meta["value"] if is_known(value) else value
-                    return (found is None) == isinstance(op, ast.Is)
+                    return (current(value) is None) == isinstance(op, ast.Is)
             case ast.Compare(left, [op], [right]) if type(op) in _COMPARISONS:
                 operands = self._value(left), self._value(right)
-                current = tuple(one.meta["value"] if is_known(one) else one for one in operands)
-                if effects.is_constant(current) and self._reader.is_plain(operands):
+                if effects.is_constant(current(operands)) and self._reader.is_plain(operands):
                     # A setting may follow a schedule, so only the outcome is guarded.
                     compare = getattr(operator, _COMPARISONS[type(op)])
-                    outcome = bool(self._apply(compare, *current))
+                    outcome = bool(self._apply(compare, *current(operands)))
                     self._guards.require("{}({}, {}) is {}", compare, *operands, outcome)
                     return outcome
             case _ if effects.is_constant(value := self._reader.folded(self._value(expression))):
@@ -259,6 +258,8 @@ class Frame:
 
     def _apply(self, function: Callable[..., object], *operands: object) -> object:
         if not effects.is_constant(operands):
+            if function in _NEVER_FAILING and {*map(type, current(operands))} <= {int, float}:
+                return self._guards.computed(function, *operands)  # a branch on it can be settled
             return self._reader.emit(function, *operands)
         try:
             result = function(*operands)

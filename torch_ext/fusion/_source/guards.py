@@ -5,6 +5,7 @@ Each object that the reader looked at is a placeholder of its graph, with the ob
 """
 
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, ModuleType, WrapperDescriptorType
 from typing import Any, NamedTuple
@@ -30,6 +31,13 @@ class Method(NamedTuple):
 
 def is_known(value: object) -> bool:
     return isinstance(value, Node) and "value" in value.meta
+
+
+def current(value: Any) -> Any:
+    """With the objects in the place of their placeholders."""
+    if type(value) is tuple:
+        return tuple(map(current, value))
+    return value.meta["value"] if is_known(value) else value
 
 
 def _same(a: object, b: object) -> bool:
@@ -72,8 +80,12 @@ class Guards:
         """A new result of a function that changes nothing, given constants and placeholders."""
         listed = ", ".join(map(self._writer.text_of, arguments))
         expression = f"{self._writer.text_of(function)}({listed})  # {len(self._found)}"
-        values = (one.meta["value"] if isinstance(one, Node) else one for one in arguments)
-        return self._fetch(expression, function(*values))
+        return self._fetch(expression, function(*current(arguments)))
+
+    def forget(self, result: Node) -> None:
+        """Stops computing it. Nothing else may have been asked of it."""
+        for line in result.meta["lines"]:
+            del self._lines[line]
 
     def value_of(self, node: Node) -> Any:
         """From here on, the graph is right only for this constant, or for this very object."""
@@ -113,8 +125,10 @@ class Guards:
         value = owner.meta["value"]
         kind, own = type(value), getattr(value, "__dict__", None)
         is_custom = type(kind.__getattribute__) is not WrapperDescriptorType
-        if is_custom or type(own) is not dict or isinstance(value, type):
+        if type(own) is not dict or isinstance(value, type):
             return COMPUTED
+        if is_custom:
+            return self._setting(owner, name) if effects.is_configuration(kind) else COMPUTED
         inherited = MISSING if kind is ModuleType else self.of_class(kind, name)
         if inspect.isdatadescriptor(inherited):
             return COMPUTED
@@ -137,6 +151,14 @@ class Guards:
         for part in ("_parameters", "_buffers", "_modules"):
             self.require(f"{{}} not in {table}[{part!r}]", name)
         return MISSING
+
+    def _setting(self, configuration: Node, name: str) -> object:
+        value = configuration.meta["value"]
+        is_stored = name in vars(value) and name not in value.attribute_map
+        if not is_stored or inspect.isdatadescriptor(self.of_class(type(value), name)):
+            return COMPUTED
+        self.require("{} not in {}.attribute_map", name, configuration)
+        return self._fetch(f"{self._table(configuration)}[{name!r}]", vars(value)[name])
 
     def children(self, module: Node) -> Sequence[str]:
         names = tuple(module.meta["value"]._modules)
@@ -177,6 +199,7 @@ class Guards:
             node.meta.update(value=value, is_plain=type(value) in effects.PLAIN_TYPES)
             self._lines[f"{node} = {expression}"] = None
             self.require("type({}) is {}", node, type(value))
+            node.meta["lines"] = [*itertools.islice(reversed(self._lines), 2)]
         return self._found[expression]
 
     def _table(self, owner: Node) -> str:
