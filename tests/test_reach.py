@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import textwrap
 
 import pytest
 import timm
@@ -21,7 +22,7 @@ from tests.checks import noise, stock_ops
 from tests.layouts import DENSE, LAYOUTS
 from tests.test_blocks import image, pair, step
 from tests.test_patterns import compare, depthwise
-from tests.test_reader import Base, function_from
+from tests.test_reader import Base, function_from, model_with
 from torch_ext._ops.depthwise import Border, Depthwise
 
 
@@ -69,6 +70,12 @@ def test_subclasses_with_code_of_their_own(name, value, when):
     setattr(kind, name, value)
     torch.testing.assert_close(step(ours, image()), step(stock, image()))
     torch.testing.assert_close(ours[0](image()), stock[0](image()))
+
+
+def test_explain_names_a_subclass_that_is_left(capsys):
+    kind = subclass(nn.Conv2d, stride=property(lambda self: (2, 1), lambda self, value: None))
+    torch_ext.explain(nn.Sequential(kind(4, 4, 3, groups=4)).double(), image())
+    assert "left: it is a subclass of Conv2d with code of its own" in capsys.readouterr().out
 
 
 WINDOWS = (3, 2, 1), (5, 2, 1), (3, 1, 2), (4, 3, 1)
@@ -268,14 +275,13 @@ def test_a_rate_that_follows_a_schedule_stays_fused():
 
 
 def test_sizes_that_vary_between_two_graphs_stay_fused():
-    source = """
-        def forward(self, x):
-            side = x.size(3)
-            assert side
-            y = F.pad(self.act(self.norm(x)), (side, side - 1))
-            return F.adaptive_avg_pool2d(y, (1, side + 1))
+    body = """
+        side = x.size(3)
+        assert side
+        y = F.pad(self.act(self.norm(x)), (side, side - 1))
+        return F.adaptive_avg_pool2d(y, (1, side + 1))
     """
-    ours, stock = pair(type("Generated", (Base,), {"forward": function_from(source)}))
+    ours, stock = pair(model_with(textwrap.dedent(body)))
     for side in range(1, 41):
         x = noise(2, 4, 2, side, seed=side)
         with stock_ops() if side == 40 else contextlib.nullcontext() as left:
@@ -311,16 +317,15 @@ def test_a_configuration_of_transformers_is_followed():
 
 
 def test_the_arms_of_a_branch_on_values_are_fused():
-    source = """
-        def forward(self, x):
-            if x.sum() > 0:
-                y = self.norm(x)
-                y = self.act(y)
-            else:
-                y = self.spare(self.second(x))
-            return y
+    body = """
+        if x.sum() > 0:
+            y = self.norm(x)
+            y = self.act(y)
+        else:
+            y = self.spare(self.second(x))
+        return y
     """
-    ours, stock = pair(type("Generated", (Base,), {"forward": function_from(source)}))
+    ours, stock = pair(model_with(textwrap.dedent(body)))
     for x in (image(), -image(), image()):
         with stock_ops() as left:
             found = ours(x)

@@ -1,6 +1,7 @@
 """Batch normalisation, fused with a residual and an activation."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -334,9 +335,8 @@ class Norm(Step):
 
     @classmethod
     def children_after(cls, layer: Module) -> Sequence[str]:
-        names = (f"{kind.__module__}.{kind.__name__}" for kind in type(layer).__mro__)
-        has_children = any(name in _WITH_CHILDREN for name in names)
-        return [name for name in ("drop", "act") if has_children and hasattr(layer, name)]
+        kind: type = type(layer)
+        return [name for name in ("drop", "act") if _calls_children(kind) and hasattr(layer, name)]
 
     @classmethod
     def from_layer(cls, layer: Any) -> "Norm":
@@ -392,6 +392,11 @@ class Norm(Step):
             self.group is None or self.running_mean is None
         )  # a rank may have one value
         return twin, self.training
+
+
+@functools.lru_cache(256)
+def _calls_children(kind: type) -> bool:
+    return any(f"{base.__module__}.{base.__name__}" in _WITH_CHILDREN for base in kind.__mro__)
 
 
 def take_pending(flow: Flow) -> tuple[Norm | None, HostedNorm]:

@@ -36,7 +36,7 @@ class Activation(NamedTuple):
     is_in_place: bool
 
 
-class PixelMean(NamedTuple):
+class Mean(NamedTuple):
     dim: tuple[int, ...]
     keepdim: bool
 
@@ -56,7 +56,7 @@ def keeps_pixels(stride: object, padding: object, groups: object) -> bool:
     return is_unpadded and stride in (1, (1, 1), [1, 1]) and groups == 1
 
 
-def pixel_mean_of(node: Node) -> PixelMean | None:
+def pixel_mean_of(node: Node) -> Mean | None:
     is_mean = is_call(node, (torch.mean, "mean"))
     given = bind(node, {"dim": None, "keepdim": False}) if is_mean else None
     if given is None or type(given["keepdim"]) is not bool:
@@ -65,7 +65,7 @@ def pixel_mean_of(node: Node) -> PixelMean | None:
     is_literal = isinstance(dims, Node) and dims.target is list and len(dims.users) == 1
     dims = dims.args[0] if is_literal else dims
     is_spatial = isinstance(dims, (tuple, list)) and tuple(dims) in _PIXELS
-    return PixelMean(tuple(dims), given["keepdim"]) if is_spatial else None
+    return Mean(tuple(dims), given["keepdim"]) if is_spatial else None
 
 
 def is_activation_function(value: object) -> bool:

@@ -80,7 +80,9 @@ class Reader(Builder):
                 return self.emit(self.guards.value_of(callee), *arguments, **keywords)
             if type(callee.meta["value"]) is FunctionType:
                 with contextlib.suppress(UnreadableError), self.attempt():
-                    return self._inline(callee.meta["value"], arguments, keywords, callee)
+                    result = self._inline(callee.meta["value"], arguments, keywords)
+                    self.guards.code_of(self.guards.value_of(callee))
+                    return result
         return self.emit_unknown(call, callee, *arguments, **keywords)
 
     def _call_module(
@@ -114,13 +116,8 @@ class Reader(Builder):
         )
 
     def _inline(
-        self,
-        function: Any,
-        arguments: Sequence[object],
-        keywords: Mapping[str, object],
-        helper: Node | None = None,
+        self, function: Any, arguments: Sequence[object], keywords: Mapping[str, object]
     ) -> object:
-        """`helper` is where a function that is no method was found."""
         body = syntax.body_of(function)
         if body.code.co_flags & inspect.CO_VARKEYWORDS or self._depth == _DEEPEST:
             raise UnreadableError("it takes any keywords, or lies too deep")
@@ -143,6 +140,4 @@ class Reader(Builder):
             self._depth -= 1
         if isinstance(result, Rest):
             raise UnreadableError("it needs more than one graph")
-        if helper is not None:
-            self.guards.code_of(self.guards.value_of(helper))
         return result
