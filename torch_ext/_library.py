@@ -1,8 +1,10 @@
 """Loads the compiled libraries, and knows which devices they cover."""
 
+import ctypes
 import functools
 import json
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +60,11 @@ BUILD_INFO = _read_build_info()
 INSTRUCTION_SET = _choose_instruction_set()
 _load(f"_cpu_{INSTRUCTION_SET}")
 CUDA_LIBRARY_PROBLEM = _load_cuda()
+
+# Of the values in a list of dicts: csrc/runtime/identities.cpp.
+identities: Callable[[list[Any]], bytes] = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(
+    ("torch_ext_identities", ctypes.PyDLL(str(_path(f"_cpu_{INSTRUCTION_SET}"))))
+)
 
 
 def _driver_problem(supported: int) -> str:

@@ -6,14 +6,8 @@
 #include <numeric>
 
 #include "adamw/problem.h"
+#include "common/host/python.h"
 #include "common/host/tensor.h"
-
-// From CPython's stable ABI. They are null in a process without Python.
-extern "C" {
-__attribute__((weak, visibility("default"))) int Py_IsInitialized();
-__attribute__((weak, visibility("default"))) int PyGILState_Ensure();
-__attribute__((weak, visibility("default"))) void PyGILState_Release(int);
-}
 
 namespace torch_ext::adamw {
 

@@ -1,7 +1,6 @@
 """Everything in a module that its `forward` could read, in a form that is quick to compare."""
 
 import collections
-import ctypes
 import itertools
 from collections.abc import Collection, Mapping
 from operator import attrgetter
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from torch_ext._library import identities
 from torch_ext.fusion._adapters import ATTACHMENT
 from torch_ext.fusion._replay.call import CONSTANTS, is_plain
 from torch_ext.fusion._source import effects
@@ -44,24 +44,23 @@ class Snapshot:
         self.slots: list[Slot] = []  # of the parameters that need gradients
         self.refusal: str | None = None
         self._holders: list[_Holder] = []
-        self._empties: list[Collection[object]] = []
+        self._dicts: list[object] = []  # of the holders, those that `identities` can read
+        self._others: list[Collection[object]] = []
         self._seen = {id(module)}
         self._visit_module(module, "")
         self._root = _Holder("", [*_attributes(module)], [*_attributes(module).values()])
-        self._views = [holder.values for holder in self._holders if holder.keys]
-        self.values = self._values_now(module)
+        self.values, self._identities = self._values_now(module), self._identities_now(module)
         self.addresses = list(map(Tensor.data_ptr, self.tensors))
         self._needs = list(map(_requires_grad, self.tensors))
 
     def holds(self, module: Module) -> bool:
-        values = self._values_now(module)
-        if _identities(values) != _identities(self.values):
+        if (found := self._identities_now(module)) != self._identities:
+            values = self._values_now(module)
             if len(values) != len(self.values) or not all(map(_is_same, values, self.values)):
                 return False
-            self.values = values
+            self.values, self._identities = values, found  # the values keep their addresses in use
         return (
-            not any(self._empties)
-            and list(map(Tensor.data_ptr, self.tensors)) == self.addresses
+            list(map(Tensor.data_ptr, self.tensors)) == self.addresses
             and list(map(_requires_grad, self.tensors)) == self._needs
         )
 
@@ -77,7 +76,16 @@ class Snapshot:
         return "the memory or the requires_grad of a tensor"
 
     def _values_now(self, module: Module) -> tuple[object, ...]:
-        return *_attributes(module).values(), *itertools.chain.from_iterable(self._views)
+        views = [holder.values for holder in self._holders]
+        return *_attributes(module).values(), *itertools.chain(*views), *map(len, views)
+
+    def _identities_now(self, module: Module) -> list[object]:
+        others = dict(enumerate(itertools.chain(*self._others)))
+        return [
+            identities([vars(module), others]),
+            identities(self._dicts),
+            *map(len, self._others),
+        ]
 
     def _visit_module(self, module: Module, path: str) -> None:
         own, name = vars(module), path.rstrip(".") or "it"
@@ -125,11 +133,14 @@ class Snapshot:
         return tensor
 
     def _hold(self, path: str, container: Collection[object]) -> None:
-        self._empties += [container] * (not container)
-        if isinstance(container, Mapping):
-            self._holders.append(_Holder(path, list(container), container.values()))
+        values = container.values() if isinstance(container, Mapping) else container
+        keys = range(len(container)) if values is container else container
+        self._holders.append(_Holder(path, list(keys), values))
+        # An ordered dict keeps its order elsewhere.
+        if type(container) is dict or (isinstance(container, dict) and not container):
+            self._dicts.append(container)
         else:
-            self._holders.append(_Holder(path, list(range(len(container))), container))
+            self._others.append(values)
 
     def _is_new(self, value: object) -> bool:
         is_new = id(value) not in self._seen
@@ -141,11 +152,6 @@ def _attributes(module: Module) -> dict[str, object]:
     own = vars(module).copy()
     own.pop(ATTACHMENT, None)
     return own
-
-
-def _identities(objects: tuple[object, ...]) -> bytes:
-    """The tuple's own pointers. Comparing thousands with `is` would be a tenth of a small step."""
-    return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)
 
 
 def _is_same(a: object, b: object) -> bool:
