@@ -42,6 +42,7 @@ def test_subclasses_that_only_configure(keep_classes, device):
     ).to(device, torch.float64)
     ours, x = torch_ext.accelerate(copy.deepcopy(stock), keep_classes=keep_classes), image()
     assert list(map(type, ours)) == list(map(type, stock))
+    x = x.contiguous()  # or stock runs once on a GPU, to show how it lays out float64
     with stock_ops() as left:
         found = step(ours, x.to(device))
     torch.testing.assert_close(found, step(stock, x.to(device)))
