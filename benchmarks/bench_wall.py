@@ -67,11 +67,10 @@ def check_replay(workload: Workload) -> None:
 
 
 def time_in_turn(steps: dict[str, Step], tiny: Step) -> report.Record:
-    without = steps["no graphs"].reserved_memory(evaluates=True)
-    torch.cuda.empty_cache()
-    idle = torch.cuda.memory_reserved()
+    without = steps["no graphs"].reserved_memory(steps["no graphs"].reserved_by_others())
+    others = steps["ours"].reserved_by_others()
     start = steps["ours"].start()
-    reserved = steps["ours"].reserved_memory(evaluates=True, idle=idle)
+    reserved = steps["ours"].reserved_memory(others)
     times: dict[str, list[float]] = {name: [] for name in (*steps, "stock at batch 2")}
     for name, step in [*steps.items(), ("stock at batch 2", tiny)] * 3:
         step()  # to refill the allocator's cache

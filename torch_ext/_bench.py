@@ -115,20 +115,21 @@ class Step:
         self()
         return float(torch.cuda.max_memory_allocated() - others) / 2**30
 
-    def reserved_memory(self, evaluates: bool = False, idle: int | None = None) -> float:
-        """GiB, over the `idle` bytes that the process had reserved before this one's steps."""
-        if idle is None:
-            torch.cuda.empty_cache()
-            idle = torch.cuda.memory_reserved()
+    def reserved_by_others(self) -> int:
+        """Bytes, before this one has graphs."""
+        torch.cuda.empty_cache()
+        return int(torch.cuda.memory_reserved()) - self._kept_bytes()
+
+    def reserved_memory(self, others: int) -> float:
+        """GiB, after steps of training and of evaluation."""
         self()
-        if evaluates:
-            self._model.eval()
-            with torch.no_grad():
-                for _ in range(_FIRST_STEPS):
-                    self.logits()
-            self._model.train()
+        self._model.eval()
+        with torch.no_grad():
+            for _ in range(_FIRST_STEPS):
+                self.logits()
+        self._model.train()
         self()
-        return float(torch.cuda.memory_reserved() - idle + self._kept_bytes()) / 2**30
+        return float(torch.cuda.memory_reserved() - others) / 2**30
 
     def device_time(self) -> float:
         """Median milliseconds for a replay of the step as a CUDA graph."""
