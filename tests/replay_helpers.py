@@ -1,6 +1,7 @@
 """Runs a loop on a model with and without `cuda_graphs`, which must not differ."""
 
 import copy
+from collections import OrderedDict
 
 import torch
 from torch import nn
@@ -23,9 +24,11 @@ class Net(nn.Module):
         super().__init__()
         self.first, self.second, self.head = block(dropout), block(dropout), nn.Linear(8, 3)
         self.unused, self.scale, self.shifts = nn.Linear(2, 2), 2.0, [0.5]
+        self.tables = OrderedDict(), {"gain": 1.5}, OrderedDict(gain=0.5, other=1.0)
 
     def between(self, x):
-        return x * self.scale + self.shifts[-1]
+        gain = sum(next(iter(table.values()), 0) for table in self.tables)
+        return x * self.scale * gain + self.shifts[-1]
 
     def forward(self, x):
         return self.head(self.second(self.between(self.first(x))).tanh().amax((2, 3)))

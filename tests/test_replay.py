@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import pickle
+import threading
 import weakref
 
 import pytest
@@ -149,12 +150,34 @@ def test_parameter_hooks_run_once_a_step(place):
     assert replays(assert_same(loop, place)) == STEPS - 3
 
 
+def test_backward_stays_on_the_calling_thread_and_the_setting_comes_back(place):
+    model, threads = torch_ext.accelerate(Net().to(place), cuda_graphs=True), []
+    train(model, place)
+    model.head.weight.register_hook(lambda _: threads.append(threading.get_ident()))
+    is_shared = torch.autograd.is_multithreading_enabled
+    for retains in (False, True):
+        loss = model(images(place, 0)).sum()
+        assert not is_shared()
+        loss.backward(retain_graph=retains)
+        assert is_shared() and threads.pop() == threading.get_ident()
+    del loss
+    model(images(place, 0))
+    assert is_shared()
+    with torch.autograd.set_multithreading_enabled(False):
+        train(model, place, 1)
+        assert not is_shared()
+    assert replays(model) == STEPS + 1
+
+
 CHANGES = {
     "one layer's mode": lambda model: model.second[1].eval(),
     "a frozen parameter": lambda model: model.first[0].weight.requires_grad_(False),
     "a setting": lambda model: setattr(model, "scale", 3.0),
     "a layer's setting": lambda model: setattr(model.first[1], "momentum", 0.5),
     "a list": lambda model: model.shifts.append(2.0),
+    "an empty table": lambda model: model.tables[0].update(gain=2.0),
+    "an entry": lambda model: model.tables[1].update(gain=2.0),
+    "a table's order": lambda model: model.tables[2].move_to_end("gain"),
     "a child": lambda model: model.first.__setitem__(2, nn.Tanh()),
     "one more child": lambda model: model.second.append(nn.Tanh()),
     "a parameter": lambda model: setattr(model.head, "bias", nn.Parameter(model.head.bias + 1)),

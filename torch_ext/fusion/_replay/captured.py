@@ -18,6 +18,7 @@ from torch._C._functorch import is_legacy_batchedtensor
 from torch_ext._ops import dispatch
 from torch_ext.fusion._replay import device
 from torch_ext.fusion._replay.call import Call, Nest, is_plain
+from torch_ext.fusion._replay.engine import OnCallingThread
 from torch_ext.fusion._replay.snapshot import Snapshot
 from torch_ext.fusion._replay.watch import nodes_behind, storage_of
 
@@ -82,10 +83,10 @@ class Captured:
     ) -> None:
         self._pool, self._device, self._saved = pool, call.device, _Saved()
         self._held = [tensor.detach() for tensor in snapshot.tensors]  # no address is used anew
-        self.inputs = [
-            tensor.detach().clone().requires_grad_(tensor.requires_grad)
-            for tensor in call.nest.tensors
-        ]
+        # In the pool, where they can share memory with the work of other graphs.
+        self._copies = pool.capture(lambda: [one.detach().clone() for one in call.nest.tensors])
+        pairs = zip(self._copies.result, call.nest.tensors, strict=True)
+        self.inputs = [copy.requires_grad_(tensor.requires_grad) for copy, tensor in pairs]
         self._targets = [tensor.data for tensor in self.inputs]
         hooks = torch.autograd.graph.saved_tensors_hooks(self._saved.pack, self._saved.unpack)
         with _stand_ins(snapshot) as originals, no_weight_cache(), hooks:
@@ -192,6 +193,7 @@ class _Lease:
     def __init__(self, captured: Captured, versions: list[int]) -> None:
         self.captured, self.versions = captured, versions
         self.has_higher_derivatives = False
+        self.thread: OnCallingThread | None = OnCallingThread()
 
 
 class _Span(NamedTuple):
@@ -222,6 +224,9 @@ class _Bridge(torch.autograd.Function):
                 "tensors were freed. Pass retain_graph=True the first time."
             )
         lease, captured = span.lease, span.lease.captured
+        if lease.thread is not None:
+            lease.thread.outlive_backward()
+            lease.thread = None
         if all(gradient is None for gradient in gradients):
             return (None,) * (1 + len(span.leaves))
         captured.expect_unchanged(lease.versions)
