@@ -357,6 +357,28 @@ def test_a_capture_leaves_no_work_that_a_replay_could_overtake(monkeypatch):
     assert device._workplace(x.device).stream.query()
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("changes_thread", [False, True])
+def test_cudnn_does_not_search_within_a_capture(changes_thread, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    model = torch_ext.accelerate(Net().cuda(), cuda_graphs=True)
+    for step in range(STEPS):
+        with torch.autograd.set_multithreading_enabled(step < 3 or not changes_thread):
+            model(images("cuda", step, 11 + changes_thread)).sum().backward()
+    assert schedule_of(model).graphs()[0].replays_backward and torch.backends.cudnn.benchmark
+
+
+@pytest.mark.cuda
+def test_a_failed_capture_leaves_no_error_for_the_next_launch():
+    def fail():
+        torch.cuda.cudart().cudaHostUnregister(8)
+        raise ValueError
+
+    with pytest.raises(ValueError):
+        device.Pool(torch.device("cuda", 0)).capture(fail)
+    assert torch.ones(3, device="cuda").sum() == 3
+
+
 def test_the_option_is_a_bool():
     with pytest.raises(TypeError, match="expected cuda_graphs to be True or False, got 'no'"):
         torch_ext.accelerate(Net(), cuda_graphs="no")

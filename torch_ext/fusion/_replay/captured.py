@@ -115,6 +115,10 @@ class Captured:
         """Whether a backward may still need what the last replay left in the pool."""
         return self._lease() is not None
 
+    @property
+    def replays_backward(self) -> bool:
+        return self._backward is not None
+
     def replay(self, call: Call) -> object:
         self._pool.take_turn()
         for target, tensor in zip(self._targets, call.nest.tensors, strict=True):
@@ -193,7 +197,8 @@ class _Lease:
     def __init__(self, captured: Captured, versions: list[int]) -> None:
         self.captured, self.versions = captured, versions
         self.has_higher_derivatives = False
-        self.thread: OnCallingThread | None = OnCallingThread()
+        # The backward is captured on the thread that ran it before, which has cuDNN's choices.
+        self.thread = OnCallingThread() if captured.replays_backward else None
 
 
 class _Span(NamedTuple):

@@ -41,7 +41,7 @@ class Pool:
     def capture(self, work: Callable[[], Result]) -> Recording[Result]:
         """Runs the Python, and none of its kernels."""
         graph, others = torch.cuda.CUDAGraph(), list(self._graphs)
-        with torch.cuda.device(self._device), _no_garbage_collection():
+        with torch.cuda.device(self._device), _no_garbage_collection(), _no_cudnn_search():
             workplace = _workplace(self._device)
             torch.cuda.synchronize()
             torch.cuda.empty_cache()  # what normal calls have cached is of no use to a graph
@@ -111,6 +111,8 @@ def _capturing(
         if driver.cuStreamEndCapture(handle, ctypes.byref(abandoned)) == 0:
             driver.cuGraphDestroy(abandoned)
         driver.cuStreamBeginCapture_v2(handle, _THREAD_LOCAL)
+        with contextlib.suppress(RuntimeError):  # a launch reports any error that a library left
+            torch.zeros(1, device=TYPE)
         raise
     finally:
         with warnings.catch_warnings():
@@ -119,6 +121,16 @@ def _capturing(
         # Beginning a capture resets the generator's seed and offset, on a stream of its own.
         # That must not land after the first replay has set them.
         torch.cuda.synchronize()
+
+
+@contextlib.contextmanager
+def _no_cudnn_search() -> Iterator[None]:
+    """Which would spoil a capture, on a thread that lacks its results."""
+    searches, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = searches
 
 
 @contextlib.contextmanager
