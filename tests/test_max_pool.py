@@ -25,9 +25,10 @@ WINDOWS = [(3, 2, 1), (2, 2, 0), (3, 1, 1), (4, 3, 2)]
 @pytest.mark.parametrize("layout", DENSE)
 @pytest.mark.parametrize("dtype", DTYPES, ids=short)
 @pytest.mark.parametrize("window", WINDOWS, ids=str)
-def test_ties_nans_and_infinities_have_stocks_winner(window, dtype, layout, device):
+@pytest.mark.parametrize("size", [(9, 10), (14, 24)], ids=str)
+def test_ties_nans_and_infinities_have_stocks_winner(size, window, dtype, layout, device):
     values = torch.tensor([0.0, -0.0, 1, 1, -1, torch.nan, torch.inf, *[-torch.inf] * 3])
-    x = values[torch.randint(10, (3, 8, 9, 10))].to(dtype)
+    x = values[torch.randint(10, (3, 8, *size))].to(dtype)
     x[0, :4], x[1] = -torch.inf, x[1].nan_to_num(0, 2, -2)
     ours, stock = DENSE[layout](x).to(device, copy=True).requires_grad_(), x.requires_grad_()
     found, expected = max_pool2d(ours, *window), F.max_pool2d(stock, *window)
@@ -99,8 +100,9 @@ class Stem(Case):
     ],
     ids=str,
 )
-def test_applies_the_norm_before_it(window, norm, dtype, layout, device):
-    case = Stem((3, 16, 11, 14), {"window": window, "norm": norm})
+@pytest.mark.parametrize("size", [(11, 14), (10, 16)], ids=str)
+def test_applies_the_norm_before_it(size, window, norm, dtype, layout, device):
+    case = Stem((3, 16, *size), {"window": window, "norm": norm})
     check(case, device, dtype, DENSE[layout], roundings=2)
 
 

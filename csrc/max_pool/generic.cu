@@ -119,6 +119,7 @@ void launch_generic(const Problem& p, const Device& device) {
 }  // namespace
 
 const char* run(const Problem& p, const Device& device) {
+  if (run_planes(p, device)) return "planes";
   if (run_square(p, device)) return "square";
   dispatch_vector<8>(p, [&]<typename T, int V>() {
     p.winner_is_byte() ? launch_generic<T, V, uint8_t>(p, device)

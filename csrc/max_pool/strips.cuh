@@ -1,4 +1,4 @@
-// How both families of kernels spread a result over threads.
+// How all families of kernels spread a result over threads.
 //
 // A thread takes V adjacent channels of one column, for a strip of rows. Threads lie along memory:
 // across the channels first if those are last, and else across the columns.
@@ -76,7 +76,8 @@ void dispatch_vector(const Problem& p, Body body) {
   });
 }
 
-// False if it has no kernel for the problem.
+// False if they have no kernel for the problem.
+bool run_planes(const Problem& p, const Device& device);
 bool run_square(const Problem& p, const Device& device);
 
 }  // namespace torch_ext::max_pool
