@@ -100,6 +100,17 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   }
 }
 
+// With the sums given and the images left to another kernel, a thread takes a channel.
+template <typename T, bool kBackward>
+__global__ void finish_channels(const __grid_constant__ Problem p) {
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  await_previous_kernel();
+  admit_next_kernel();
+  if (index >= p.channels) return;
+  const Channel<T> channel(p, index);
+  kBackward ? channel.finish_backward(p, {}, true) : channel.finish_forward(p, {}, true);
+}
+
 __global__ void count_batch(int64_t* counter) { ++*counter; }
 
 bool has_whole_chunks(const Problem& p) {
@@ -142,10 +153,23 @@ void run_large(const Problem& p, const Plan& plan, const Device& device) {
   });
 }
 
+void run_without_images(const Problem& p, const Device& device) {
+  constexpr int kThreads = 64;
+  const Grid grid{ceil_div(p.channels, kThreads), kThreads, 0, true};
+  dispatch_dtype(p.dtype, [&]<typename T>(T) {
+    p.backward ? launch<finish_channels<T, true>>(device, grid, p)
+               : launch<finish_channels<T, false>>(device, grid, p);
+  });
+}
+
 }  // namespace
 
 void run(const Problem& p, const Plan& plan, const Device& device) {
-  (plan.is_small ? run_small : run_large)(p, plan, device);
+  if (p.reduces() || p.applies()) {
+    (plan.is_small ? run_small : run_large)(p, plan, device);
+  } else {
+    run_without_images(p, device);
+  }
   if (p.cumulative) launch<count_batch>(device, {1, 1}, p.counter);
 }
 
