@@ -44,6 +44,19 @@ KERNEL_CODE V silu_slope(V x) {
   }
 }
 
+// Likewise for GELU, whose distribution is the tanh of a fitted polynomial. That adds an error of
+// 4e-5, and spares the registers that erf would take from the whole kernel.
+template <bool kRough, typename V>
+KERNEL_CODE V gelu_share(V x) {
+  if constexpr (kRough) {
+    const V square = at_most(x * x, 49.f);
+    const V slope = fmaf(fmaf(-3.424935e-4f, square, 3.693252e-2f), square, 0.7976224f);
+    return fmaf(0.5f, rough_tanh(x * slope), 0.5f);
+  } else {
+    return normal_cdf(x);
+  }
+}
+
 // Replaces each of `values`, an array or a span, by its activation. The switch stays outside the
 // element loop.
 template <typename Scalar, bool kRough = false, typename Values>
@@ -64,7 +77,7 @@ HOST_DEVICE void activate(const Activation& activation, Values&& values) {
     case Activation::hardswish:
       each([](V x) { return x * clamp_0_6(x + 3) * Scalar(1.0 / 6); });
       break;
-    case Activation::gelu: each([](V x) { return x * normal_cdf(x); }); break;
+    case Activation::gelu: each([](V x) { return x * gelu_share<kRough>(x); }); break;
   }
 }
 
@@ -96,7 +109,8 @@ HOST_DEVICE void activate_backward(const Activation& activation, const Inputs& i
     case Activation::gelu:
       each([](V x, V g) {
         constexpr Scalar kInverseSqrtTwoPi = 0.3989422804014327;
-        return g * (normal_cdf(x) + x * kInverseSqrtTwoPi * exponential(x * x * Scalar(-0.5)));
+        return g *
+               (gelu_share<kRough>(x) + x * kInverseSqrtTwoPi * exponential(x * x * Scalar(-0.5)));
       });
       break;
   }
