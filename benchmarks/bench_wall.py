@@ -30,6 +30,7 @@ def run_job(job: Job, turn: turns.Turns) -> report.Record:
     record: report.Record = {"model": workload.model, "batch": workload.batch}
     with timing_on("cuda"):
         with turn.preparing():
+            shared = cublas_bytes()
             steps = {"stock": Step(workload, "eager"), "no graphs": Step(workload, "accelerate")}
             with turn.among_few():  # cuDNN chooses its kernels, for all contenders
                 for step in steps.values():
@@ -46,10 +47,18 @@ def run_job(job: Job, turn: turns.Turns) -> report.Record:
             torch.backends.cudnn.benchmark = True
             steps["ours"] = Step(workload, "accelerate", replays=True)
         with turn.alone():
-            record |= time_in_turn(steps, tiny)
+            record |= time_in_turn(steps, tiny, shared)
             del steps
             gc.collect()
     return report.show_progress(record)
+
+
+def cublas_bytes() -> int:
+    """Of the workspaces that any training process reserves, and that the contenders share here."""
+    weight = torch.ones(16, 16, device="cuda", requires_grad=True)
+    torch.addmm(weight[0], weight, weight).sum().backward()
+    del weight
+    return torch.cuda.memory_allocated()
 
 
 def check_replay(workload: Workload) -> None:
@@ -66,9 +75,9 @@ def check_replay(workload: Workload) -> None:
         verify(str(workload), logits(ours, 5), logits(stock), logits(stock, autocasts=False))
 
 
-def time_in_turn(steps: dict[str, Step], tiny: Step) -> report.Record:
-    without = steps["no graphs"].reserved_memory(steps["no graphs"].reserved_by_others())
-    others = steps["ours"].reserved_by_others()
+def time_in_turn(steps: dict[str, Step], tiny: Step, shared: int) -> report.Record:
+    without = steps["no graphs"].reserved_memory(steps["no graphs"].reserved_by_others() - shared)
+    others = steps["ours"].reserved_by_others() - shared
     start = steps["ours"].start()
     reserved = steps["ours"].reserved_memory(others)
     times: dict[str, list[float]] = {name: [] for name in (*steps, "stock at batch 2")}
@@ -77,7 +86,10 @@ def time_in_turn(steps: dict[str, Step], tiny: Step) -> report.Record:
         times[name].append(step.wall_time(0.08, most=16))
     wall = {name: statistics.median(own) for name, own in times.items()}
     record: report.Record = {f"ms, {name}": value for name, value in wall.items()}
-    record |= {"device ms, ours": steps["no graphs"].device_time(), "start s, ours": start}
+    for title, name in (("stock", "stock"), ("ours", "no graphs")):
+        record |= {f"device ms, {title}": steps[name].device_time()}
+        record |= {f"peak GiB, {name}": steps[name].peak_memory()}
+    record |= {"start s, ours": start}
     record |= {"GiB, no graphs": without, "GiB, ours": reserved}
     peers = wall.keys() & {"stock", "compiled"}
     return record | {f"vs {name}": wall[name] / wall["ours"] for name in sorted(peers)[::-1]}
