@@ -1,6 +1,6 @@
-"""Inverted residuals whose 1x1 convolutions host their norms, forward and backward.
+"""Inverted residuals and stems whose dense convolutions host their norms, forward and backward.
 
-"cuDNN between ours" is the same block with those two convolutions left to cuDNN.
+"cuDNN between ours" is the same with those convolutions left to cuDNN.
 """
 
 import functools
@@ -13,14 +13,16 @@ from torch import Tensor
 from benchmarks import harness, report
 from torch_ext._ops.batch_norm import Norm
 from torch_ext._ops.depthwise import Depthwise
-from torch_ext._ops.pointwise import Pointwise
+from torch_ext._ops.pointwise import Pointwise, Stem
 from torch_ext._ops.run import run
+from torch_ext.fusion._fused import run_fused
 
 BATCH, DTYPE = 128, torch.bfloat16
 
 # The side of the input, the narrow and wide channels, and the stride.
 BLOCKS = [(112, 16, 96, 2), (56, 24, 144, 1), (56, 24, 72, 1), (28, 32, 192, 1), (28, 40, 240, 1)]
 BLOCKS += [(28, 48, 96, 1), (56, 64, 256, 1), (14, 64, 128, 1), (75, 16, 48, 1)]
+STEMS = [(32, 3), (64, 7)]  # channels and filter
 
 
 def ours(
@@ -29,7 +31,7 @@ def ours(
     first, second = (Norm(None, None, training=True, activation="silu") for _ in range(2))
     middle = first, Depthwise(2, taps, None, stride, 1), second
     if hosts:
-        return run(x, (Pointwise(widen, True), *middle, Pointwise(narrow)))
+        return run_fused(run, x, (Pointwise(widen), *middle, Pointwise(narrow)), None)
     return F.conv2d(run(F.conv2d(x, widen), middle), narrow)
 
 
@@ -63,8 +65,35 @@ def make_row(side: int, narrow: int, wide: int, stride: int) -> harness.Row:
     )
 
 
+def make_stem(channels: int, filter: int) -> harness.Row:
+    shape, padding = (BATCH, 3, 224, 224), filter // 2
+    image = harness.random_image(shape, DTYPE, "last", "cuda").detach()
+
+    def ours(hosts: bool, weight: Tensor) -> Tensor:
+        norm, x = Norm(None, None, training=True, activation="silu"), image.to(weight.dtype)
+        if hosts:
+            return run_fused(run, x, (Stem(weight, 2, padding), norm), None)
+        return run(F.conv2d(x, weight, None, 2, padding), (norm,))
+
+    def stock(weight: Tensor) -> Tensor:
+        y = F.conv2d(image.to(weight.dtype), weight, None, 2, padding)
+        return F.silu(F.batch_norm(y, None, None, training=True))
+
+    return harness.Row(
+        "stems",
+        f"{harness.describe(shape, DTYPE, 'last')} to {channels}, {filter}x{filter} at stride 2",
+        lambda: [harness.random_image((channels, 3, filter, filter), DTYPE, "last", "cuda")],
+        functools.partial(ours, True),
+        stock,
+        (2 * image.numel() + 7 * BATCH * channels * 112**2) * DTYPE.itemsize,
+        is_chain=True,
+        peers={"cuDNN between ours": functools.partial(ours, False)},
+    )
+
+
 def rows() -> Iterator[harness.Row]:
-    return (make_row(*block) for block in BLOCKS)
+    yield from (make_row(*block) for block in BLOCKS)
+    yield from (make_stem(*stem) for stem in STEMS)
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import torch_ext  # noqa: F401  (it declares the ops)
 from tests import pointwise_stand_in, replay_stand_in
+from torch_ext._ops import depthwise_kernels
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
@@ -55,6 +56,12 @@ def gpu(device, monkeypatch):
     """A device that fuses 1x1 convolutions."""
     with pointwise_stand_in.installed(monkeypatch) if device == "cpu" else contextlib.nullcontext():
         yield device
+
+
+@pytest.fixture
+def hosts_on_tensor_cores(monkeypatch):
+    """Depthwise kernels host norms wherever they can, and not only where that pays."""
+    monkeypatch.setattr(depthwise_kernels.Hosting, "pays", lambda self, _: self.norms)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from torch_ext._ops.batch_norm import Norm
 from torch_ext._ops.depthwise import Depthwise
 from torch_ext._ops.run import run
 
-pytestmark = pytest.mark.usefixtures("no_small_kernels")
+pytestmark = pytest.mark.usefixtures("no_small_kernels", "hosts_on_tensor_cores")
 
 
 class Chain(Case):
@@ -83,6 +83,13 @@ CASES = [
     chain((4, 8, 9, 9), first=(False, "relu"), second=(False, "silu")),
     chain((4, 7, 9, 9)),
     chain((2, 8, 12, 12), 7),
+    *[
+        chain((19, 24, *size), k, first=(True, "silu"))
+        for k in (5, 7)
+        for size in [(7, 7), (23, 19)]
+    ],
+    chain((3, 16, 21, 131), 5, pad=1, first=None),
+    chain((3, 16, 14, 14), 5, first=(False, "relu")),
     chain((2, 8, 12, 12), 4, 3),
 ]
 
@@ -123,11 +130,19 @@ def test_any_layout_of_the_input_or_the_gradient(case, layout, device):
 @pytest.mark.parametrize(
     "wanted", ["input", "weight", "first_scale", "first_shift", "second_shift"]
 )
-def test_one_gradient_at_a_time(wanted, device):
-    arguments = TYPICAL[0].arguments(device, torch.float32, channels_last)
+@pytest.mark.parametrize(
+    "case, dtype",
+    [
+        (TYPICAL[0], torch.float32),
+        *((chain((4, 24, side, side), 5), torch.float16) for side in (7, 20)),
+    ],
+    ids=short,
+)
+def test_one_gradient_at_a_time(wanted, case, dtype, device):
+    arguments = case.arguments(device, dtype, channels_last)
     for name, tensor in arguments.items():
         tensor.requires_grad_(name == wanted)
-    check(TYPICAL[0], device, torch.float32, channels_last, arguments=arguments, roundings=3)
+    check(case, device, dtype, channels_last, arguments=arguments, roundings=3)
 
 
 @settings(max_examples=30)

@@ -12,17 +12,19 @@ from torch import nn
 
 import torch_ext
 from tests.checks import kernel_ops
+from tests.layouts import channels_last
 
 
 def assert_follows_stock(stock, device, dtype, lr, first_steps_within):
     """Returns the calls of our kernels in one step."""
     digits = load_digits()
     images = F.interpolate(torch.tensor(digits.images[:, None] / 8 - 1), scale_factor=2).to(device)
+    images = images.expand(-1, 3, -1, -1)
     labels = torch.tensor(digits.target, device=device)
 
     def step(model, optimizer, batch):
         with torch.autocast(device, dtype, enabled=dtype != torch.float32):
-            loss = F.cross_entropy(model(images[batch].float()), labels[batch])
+            loss = F.cross_entropy(model(channels_last(images[batch].float())), labels[batch])
         optimizer.zero_grad(), loss.backward(), optimizer.step()
         return loss.item()
 
@@ -43,7 +45,7 @@ def assert_follows_stock(stock, device, dtype, lr, first_steps_within):
 
 def test_depthwise_blocks(device):
     stock = nn.Sequential(
-        timm.layers.ConvNormAct(1, 8, 3),
+        timm.layers.ConvNormAct(3, 8, 3),
         DepthwiseSeparableConv(8, 8),
         InvertedResidual(8, 16, stride=2, exp_ratio=3, act_layer=nn.SiLU),
         InvertedResidual(16, 16, 5, exp_ratio=3, act_layer=nn.ReLU6),
@@ -55,7 +57,7 @@ def test_depthwise_blocks(device):
 
 def test_whole_blocks_under_autocast(gpu):
     stock = nn.Sequential(
-        nn.Conv2d(1, 16, 3, padding=1, bias=False),
+        nn.Conv2d(3, 16, 3, padding=1, bias=False),
         nn.BatchNorm2d(16),
         nn.ReLU(),
         nn.MaxPool2d(3, 2, 1),
@@ -64,4 +66,5 @@ def test_whole_blocks_under_autocast(gpu):
         timm.layers.ClassifierHead(24, 10),
     )
     called = assert_follows_stock(stock, gpu, torch.bfloat16, lr=0.004, first_steps_within=0.02)
-    assert {"_max_pool_backward", "_squeeze_excite_backward", "_pointwise_backward"} <= {*called}
+    assert {"_max_pool_backward", "_squeeze_excite_gates", "_stem_input"} <= {*called}
+    assert {"_pointwise_backward", "_pointwise_tiled_backward"} <= {*called}

@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import torch_ext
-from tests import test_chain, test_graph, test_pointwise
+from tests import pointwise_stand_in, test_chain, test_graph, test_pointwise
 from tests.cases import TINY, TYPICAL
 from tests.checks import results, upstream_gradient
 from tests.graphs import Rig
@@ -46,6 +46,8 @@ def sound_calls(device):
             forward_and_backward(case, device, torch.float32, channels_last)
         for case in test_pointwise.TYPICAL * (device == "cuda"):
             forward_and_backward(case, device, torch.bfloat16, channels_last)
+        if device == "cuda":
+            test_pointwise.call_every_other_op(device)
         x = channels_last(torch.randn(2, 4, 6, 6, device=device))
         with torch.no_grad():
             torch_ext.accelerate(two_blocks().to(device).eval())(x)
@@ -157,7 +159,7 @@ def absurd(kind, value, draw, device):
 @pytest.mark.parametrize("name", OPS)
 def test_absurd_arguments_give_a_clear_error_or_a_result(name, device):
     op, draw = op_named(name), random.Random(name)
-    if "pointwise" in name and device == "cpu":
+    if name in pointwise_stand_in.OPS and device == "cpu":
         pytest.skip("has kernels only for a GPU")
     if name.startswith("_cuda_") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

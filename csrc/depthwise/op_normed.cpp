@@ -27,19 +27,6 @@ class Call {
     read_epilogue(p, input, bias, 0, 0);
   }
 
-  Norm running_norm(const OptionalTensor& mean, const OptionalTensor& variance,
-                    const OptionalTensor& weight, const OptionalTensor& bias, double eps) const {
-    if (bool(mean) != bool(variance)) {
-      fail(op, "expected both running_mean and running_var or neither, got one");
-    }
-    return {vector("running_mean", mean),
-            vector("running_var", variance),
-            vector("the norm's weight", weight),
-            vector("the norm's bias", bias),
-            eps,
-            true};
-  }
-
   Tensor new_output() {
     const Tensor output = allocate_image(input, output_sizes(p, input));
     p.output = view_of(Argument(op, "output", output));
@@ -61,8 +48,8 @@ class Call {
       plan = make_plan(p, device.limits);
     }
     if (!plan.hosts_norms_of(p)) {
-      fail(op, "expected a channels-last 3x3 or 5x5 convolution that runs on CUDA cores between ",
-           "norms, got input ", Listed{input.sizes}, " with strides ", Listed{input.strides},
+      fail(op, "expected a channels-last convolution whose kernel can host these norms, ",
+           "got input ", Listed{input.sizes}, " with strides ", Listed{input.strides},
            " and weight ", Listed{weight.sizes});
     }
     const Request request;
@@ -74,10 +61,6 @@ class Call {
   }
 
  private:
-  View vector(const char* name, const OptionalTensor& tensor) const {
-    return Argument(op, name, tensor).expect_parameter_of(input).expect_sizes({p.channels}).view();
-  }
-
   void copy_unless_in_order(View& view, const Tensor& tensor) {
     const Argument image(op, "image", tensor);
     if (is_aligned(image.data, 16) && image.strides == dense_strides(image.sizes, true)) return;
@@ -105,18 +88,33 @@ std::tuple<Tensor, Tensor> normed_forward(Tensor input, Tensor weight, OptionalT
 }
 
 // Returns the gradient of the first norm's output, its moments for that norm's backward to import,
-// and the gradients of the weight and the bias.
+// and the gradients of the weight and the bias. Given the `output`, it finishes the next norm's
+// gradient, and the first norm may be absent.
 std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor> normed_backward(
     Tensor grad_output, Tensor input, Tensor weight, OptionalTensor bias, Ints window,
-    Tensor statistics, OptionalTensor norm_weight, OptionalTensor norm_bias, int64_t activation,
-    double negative_slope, bool needs_weight, bool needs_bias) {
+    OptionalTensor statistics, OptionalTensor norm_weight, OptionalTensor norm_bias,
+    int64_t activation, double negative_slope, bool needs_weight, bool needs_bias,
+    OptionalTensor output, OptionalTensor next_statistics, OptionalTensor next_weight,
+    OptionalTensor next_moments) {
   Call call(input, weight, bias, window);
   Problem& p = call.p;
+  if (!statistics && !output) fail(call.op, "expected a norm on either side, got none");
+  if (output) {
+    const auto dense = [&](const char* name, const Tensor& tensor) {
+      const Argument image(call.op, name, tensor);
+      image.expect_like(call.input).expect_sizes(output_sizes(p, call.input));
+      return in_format(image, tensor, true);
+    };
+    grad_output = dense("grad_output", grad_output), output = dense("output", *output);
+  }
   p = read_backward({call.op, "grad_output", grad_output}, call.input, call.weight, window);
+  p.norms.unfinished =
+      unfinished_norm(call.input, p.channels, output ? output->data_ptr() : nullptr,
+                      next_statistics, next_weight, next_moments);
   p.norms.before = measured_norm(call.input, p.channels, statistics, norm_weight, norm_bias);
   p.norms.input_activation = Activation::from_code(call.op, activation, negative_slope);
   const Gradients gradients(p, call.input, call.weight, call.bias, true, needs_weight, needs_bias);
-  const Tensor moments = call.new_moments(true);
+  const Tensor moments = call.new_moments(bool(statistics));
   call.run(grad_output);
   return {*gradients.input, moments, gradients.weight, gradients.bias};
 }
@@ -130,8 +128,10 @@ Tensor normed_infer(Tensor input, Tensor weight, OptionalTensor bias, Ints windo
                     int64_t next_activation, double next_slope) {
   Call call(input, weight, bias, window);
   Problem& p = call.p;
-  p.norms.before = call.running_norm(mean, variance, norm_weight, norm_bias, eps);
-  p.norms.after = call.running_norm(next_mean, next_variance, next_weight, next_bias, next_eps);
+  p.norms.before =
+      running_norm(call.input, p.channels, mean, variance, norm_weight, norm_bias, eps);
+  p.norms.after = running_norm(call.input, p.channels, next_mean, next_variance, next_weight,
+                               next_bias, next_eps);
   p.norms.input_activation = Activation::from_code(call.op, activation, negative_slope);
   p.activation = Activation::from_code(call.op, next_activation, next_slope);
   const Tensor output = call.new_output();
@@ -139,10 +139,11 @@ Tensor normed_infer(Tensor input, Tensor weight, OptionalTensor bias, Ints windo
   return output;
 }
 
-// Whether a GPU has fast kernels that apply and measure norms for a dense input of this shape, and
-// whether it has one that folds a norm. It takes numbers, so that a compiler can ask too.
-[[maybe_unused]] std::tuple<bool, bool> hosts(Ints sizes, bool channels_last, int64_t element_bytes,
-                                              Ints filter, Ints window) {
+// Whether a GPU has fast kernels for a dense input of this shape that host norms in training, that
+// apply one in evaluation, and that fold one. It takes numbers, so that a compiler can ask too.
+[[maybe_unused]] std::tuple<bool, bool, bool> hosts(Ints sizes, bool channels_last,
+                                                    int64_t element_bytes, Ints filter,
+                                                    Ints window) {
   const auto is_sane = [](int64_t value) { return value >= 0 && value < kSizeLimit; };
   if (sizes.size() != 4 || filter.size() != 2 || window.size() != 8) {
     fail("depthwise_conv2d", "expected 4 sizes, 2 of the filter and a window of 8, got ",
@@ -174,7 +175,9 @@ Tensor normed_infer(Tensor input, Tensor weight, OptionalTensor bias, Ints windo
   const bool folds = plan_nhwc(p, kSmallestGpu, 0) || plan_nchw(p, kSmallestGpu, 0);
   p.norms.before.mean = p.input;
   const Plan plan = plan_nhwc(p, kSmallestGpu, 0);
-  return {plan && plan.hosts_norms_of(p), folds};
+  const bool trains = plan && plan.hosts_norms_of(p);
+  p.norms.before.spread_is_variance = true;
+  return {trains, plan && plan.hosts_norms_of(p), folds};
 }
 
 }  // namespace
@@ -187,8 +190,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       "float negative_slope, bool measures) -> (Tensor, Tensor)");
   library.def(
       "_depthwise_normed_backward(Tensor grad_output, Tensor input, Tensor weight, Tensor? bias, "
-      "int[] window, Tensor statistics, Tensor? norm_weight, Tensor? norm_bias, int activation, "
-      "float negative_slope, bool needs_weight, bool needs_bias) "
+      "int[] window, Tensor? statistics, Tensor? norm_weight, Tensor? norm_bias, int activation, "
+      "float negative_slope, bool needs_weight, bool needs_bias, Tensor? output=None, "
+      "Tensor? next_statistics=None, Tensor? next_weight=None, Tensor? next_moments=None) "
       "-> (Tensor, Tensor, Tensor?, Tensor?)");
   library.def(
       "_depthwise_normed_infer(Tensor input, Tensor weight, Tensor? bias, int[] window, "
@@ -198,7 +202,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       "float next_slope) -> Tensor");
   library.def(
       "_depthwise_hosts(int[] sizes, bool channels_last, int element_bytes, int[] filter, "
-      "int[] window) -> (bool, bool)");
+      "int[] window) -> (bool, bool, bool)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(torch_ext, CompositeExplicitAutograd, library) {

@@ -64,8 +64,14 @@ Problem arranged(Problem p, Arrangement arrangement) {
 
 bool Plan::hosts_norms_of(const Problem& p) const {
   if (!p.is_normed() || kernel == Kernel::cpu) return true;
+  const HostedNorms& norms = p.norms;
+  if (kernel == Kernel::nhwc_mma || kernel == Kernel::nhwc_small_map_mma) {
+    // They take batch statistics only, and read the next norm's input in whole chunks.
+    return !norms.after && !norms.before.spread_is_variance && !p.activation && p.channels % 8 == 0;
+  }
+  const bool only_applies = !norms.moments && !norms.unfinished;
   return p.h.filter <= kWidestNormed &&
-         (kernel == Kernel::nhwc_fma || (kernel == Kernel::direct_square && !p.norms.moments));
+         (kernel == Kernel::nhwc_fma || (kernel == Kernel::direct_square && only_applies));
 }
 
 const char* Plan::name() const {

@@ -97,7 +97,7 @@ HOST_DEVICE constexpr int filter_bytes(int channels, int filter) {
   return round_up(channels * (filter * filter + 1) * 4, 128);
 }
 
-// Of the filters whose kernels can apply the norm before them.
+// Of the filters whose kernels on CUDA cores can apply the norm before them.
 constexpr int kWidestNormed = 5;
 
 // Defined by each library for its own device.

@@ -110,6 +110,23 @@ std::tuple<Tensor, Tensor> forward(Tensor input, Tensor reduce_weight, OptionalT
   return {output, saved};
 }
 
+// Returns the gates in place of the output, for a kernel that applies them as it loads.
+[[maybe_unused]] std::tuple<Tensor, Tensor> gates(
+    Tensor input, Tensor reduce_weight, OptionalTensor reduce_bias, Tensor expand_weight,
+    OptionalTensor expand_bias, int64_t hidden_activation, double hidden_slope, bool has_hard_gate,
+    OptionalTensor statistics, OptionalTensor norm_weight, OptionalTensor norm_bias,
+    int64_t input_activation, double input_slope) {
+  Call call(input, reduce_weight, reduce_bias, expand_weight, expand_bias, hidden_activation,
+            hidden_slope, has_hard_gate);
+  call.set_norm(statistics, norm_weight, norm_bias, input_activation, input_slope);
+  const Ints sizes{call.p.batch, call.p.channels};
+  const Tensor result = call.input.allocate(sizes, dense_strides(sizes), call.p.dtype);
+  const Tensor saved = call.new_vectors(call.p.saved);
+  call.p.gates = result.data_ptr();
+  call.run();
+  return {result, saved};
+}
+
 // `grad_output` is that of the product. Returns the gradients of the input, through the norm if
 // there is one, and of the four parameters; and the moments from which the norm's own follow.
 std::tuple<OptionalTensor, Tensor, OptionalTensor, Tensor, OptionalTensor, Tensor> backward(
@@ -159,6 +176,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def(("_squeeze_excite_forward(" + shared +
                ", Tensor? residual, int activation, float negative_slope) -> (Tensor, Tensor)")
                   .c_str());
+  library.def(("_squeeze_excite_gates(" + shared + ") -> (Tensor, Tensor)").c_str());
   library.def(("_squeeze_excite_backward(" + shared +
                ", Tensor grad_output, Tensor saved, bool norm_trains, bool needs_input) "
                "-> (Tensor?, Tensor, Tensor?, Tensor, Tensor?, Tensor)")
@@ -169,6 +187,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
 TORCH_EXT_KERNELS(library) {
   library.impl("_squeeze_excite_forward", TORCH_BOX(&forward));
   library.impl("_squeeze_excite_backward", TORCH_BOX(&backward));
+#ifdef USE_CUDA
+  library.impl("_squeeze_excite_gates", TORCH_BOX(&gates));
+#endif
 }
 
 }  // namespace torch_ext::squeeze_excite

@@ -52,6 +52,7 @@ struct Problem {
   const void* input;
   const void* other;  // the residual, if any, or the output's gradient
   void* result;       // the output, or the input's gradient if that is wanted
+  void* gates;        // [image][channel], on a GPU, where the next kernel makes the output
   View reduce_weight, reduce_bias, expand_weight, expand_bias;
   View grad_reduce_weight, grad_reduce_bias, grad_expand_weight, grad_expand_bias;
 

@@ -199,6 +199,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) < 8 ? 2 : 1)
       [&](int image, int channel, Scalar sum) {
         const Scalar bias = load_parameter<T>(p.expand_bias, channel * p.expand_bias.n);
         saved(image).logits[channel] = sum + bias;
+        if (!p.gates) return;
+        static_cast<T*>(p.gates)[int64_t(image) * p.channels + channel] =
+            narrow<T>(gate_of<Scalar>(p, sum + bias));
       });
 }
 

@@ -15,7 +15,7 @@ from torch_ext._ops import batch_norm_kernels as kernels
 from torch_ext._ops import collectives, dispatch
 from torch_ext._ops.activation import PIECEWISE_LINEAR, activation_code, stock_activation
 from torch_ext._ops.batch_norm_kernels import BIAS, INPUT, MOMENTS, RESIDUAL, WEIGHT
-from torch_ext._ops.op import Fact, Flow, HostedNorm, Kept, Part, Step, Tensors
+from torch_ext._ops.op import Fact, Flow, HostedNorm, Kept, Part, Step, Tensors, Unfinished
 from torch_ext._ops.run import call, run
 
 _OP = "batch_norm"
@@ -214,7 +214,7 @@ class Norm(Step):
                 f"got input size {input.shape}"
             )
         self.was_measured = moments is not None
-        if following is not None and self.group is None and following.applies_norm(input):
+        if following is not None and self.group is None and following.applies_norm(input, self):
             self.is_pending, flow.pending = True, self
             if self.training or flow.differentiates:
                 self.statistics = self.measure(input, moments)
@@ -256,7 +256,7 @@ class Norm(Step):
         parameters = WEIGHT * needs_weight + BIAS * needs_bias
         if flow.is_finished or (self.can_defer and moments is not None and needs_input):
             if not flow.is_finished:
-                flow.unfinished, flow.moments = self.as_hosted(kept), moments
+                flow.unfinished = Unfinished(kept[0], kept[4], kept[2], moments)
             flow.is_finished = False
             if not parameters:
                 return None, None, None
@@ -412,3 +412,11 @@ def take_pending(flow: Flow) -> tuple[Norm | None, HostedNorm]:
 def as_applied(norm: Norm | None, before: Kept) -> HostedNorm:
     """The same again in backward, from what that norm kept."""
     return _NO_NORM if norm is None else norm.as_hosted(before)
+
+
+def as_running(norm: Norm | None) -> tuple[object, ...]:
+    """A norm in evaluation, as the inference ops take it."""
+    if norm is None:
+        return None, None, None, None, 0.0, 0, 0.0
+    vectors = norm.running_mean, norm.running_var, norm.weight, norm.bias
+    return *vectors, norm.eps, norm.code, norm.negative_slope

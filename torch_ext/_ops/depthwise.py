@@ -21,7 +21,7 @@ from torch_ext._ops.activation import (
     stock_activation,
 )
 from torch_ext._ops.arguments import Size, integers
-from torch_ext._ops.batch_norm import Norm, as_applied, take_pending
+from torch_ext._ops.batch_norm import Norm, as_applied, as_running, take_pending
 from torch_ext._ops.depthwise_kernels import Window
 from torch_ext._ops.op import Fact, Flow, Kept, Part, Step, Tensors
 from torch_ext._ops.run import call, run
@@ -289,9 +289,18 @@ class Depthwise(Step):
     def tensors(self) -> Tensors:
         return self.weight, self.bias
 
-    def applies_norm(self, input: Tensor) -> bool:
+    def result_sizes(self, sizes: Sequence[int]) -> Sequence[int]:
+        window = _window(self.axes, self.weight, self.stride, self.padding, self.dilation)
+        filters = self.weight.shape
+        if len(filters) != 4 or 0 in window[:2]:
+            return sizes  # the op will say what is wrong
+        spare_h = sizes[2] + window[2] + window[3] - window[6] * (filters[2] - 1) - 1
+        spare_w = sizes[3] + window[4] + window[5] - window[7] * (filters[3] - 1) - 1
+        return sizes[0], filters[0], spare_h // window[0] + 1, spare_w // window[1] + 1
+
+    def applies_norm(self, input: Tensor, norm: Norm) -> bool:
         self.hosting = kernels.hosting(input, self.weight, self.window)
-        return self.hosting.norms
+        return self.hosting.pays(norm.can_defer) if norm.training else self.hosting.running
 
     def forward(self, flow: Flow, following: Step | None) -> Kept:
         input, first = flow.tensor, flow.pending
@@ -303,7 +312,8 @@ class Depthwise(Step):
         second = following if isinstance(following, Norm) and not self.code else None
         if second is not None and second.group is None:
             hosting = self.hosting if first else kernels.hosting(input, self.weight, self.window)
-            self.measures = hosting.norms and second.training
+            self.measures = second.training and hosting.pays(first is not None)
+            second.can_defer = self.measures and kernels.finishes_norms(input)
             self.folds = second.is_folded = hosting.folds and is_inference and not second.training
 
         if first is None and not (self.measures or self.folds):
@@ -314,8 +324,8 @@ class Depthwise(Step):
         self.prologue = first
         if is_inference and not self.measures:
             flow.pending = None
-            after = _running(second) if self.folds else (*_NO_VECTORS, *activation)
-            flow.tensor = kernels.normed_infer(*convolution, *_running(first), *after)
+            after = as_running(second) if self.folds else (*as_running(None)[:-2], *activation)
+            flow.tensor = kernels.normed_infer(*convolution, *as_running(first), *after)
             return ()
 
         _, before = take_pending(flow)
@@ -333,17 +343,19 @@ class Depthwise(Step):
         (input, weight, bias, output), gradient, code = kept, flow.tensor, self.code
         if output is not None:  # or else the kernel op convolves again, for the activation's input
             gradient, code = activation_backward(gradient, output, code, self.negative_slope), 0
-        if self.prologue is None:
+        after, flow.unfinished = flow.unfinished or (), None
+        if self.prologue is None and not after:
             convolution = input, weight, bias, self.window
             flow.tensor, *found = kernels.backward(
                 gradient, *convolution, *needs, code, self.negative_slope
             )
             return tuple(found)
-        convolution = before[0], weight, bias, self.window
+        convolution = input if self.prologue is None else before[0], weight, bias, self.window
         norm = as_applied(self.prologue, before)
-        flow.tensor, flow.moments, *found = kernels.normed_backward(
-            gradient, *convolution, *norm, *needs[1:]
+        flow.tensor, moments, *found = kernels.normed_backward(
+            gradient, *convolution, *norm, *needs[1:], *after
         )
+        flow.moments = None if self.prologue is None else moments
         return tuple(found)
 
     def hosts(self) -> frozenset[Part]:
@@ -422,12 +434,3 @@ class Depthwise(Step):
 
 
 _GATED: frozenset[Part] = _BETWEEN_NORMS | {"gate"}
-_NO_VECTORS = None, None, None, None, 0.0
-
-
-def _running(norm: Norm | None) -> tuple[object, ...]:
-    """A norm in evaluation, as the inference op takes it."""
-    if norm is None:
-        return *_NO_VECTORS, 0, 0.0
-    vectors = norm.running_mean, norm.running_var, norm.weight, norm.bias
-    return *vectors, norm.eps, norm.code, norm.negative_slope

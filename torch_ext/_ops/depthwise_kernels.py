@@ -17,8 +17,19 @@ Window = tuple[int, ...]
 
 
 class Hosting(NamedTuple):
-    norms: bool  # applying the one before, and measuring for the one after
-    folds: bool  # the one after, in inference
+    norms: bool = False  # in training: applying the one before, and measuring for the one after
+    running: bool = False  # applying the one before in evaluation
+    folds: bool = False  # the one after, in inference
+
+    def pays(self, has_help: bool) -> bool:
+        """Tensor cores, which take no running statistics, gain only where the step before them
+        measures the first norm and finishes its gradient."""
+        return self.running or (self.norms and has_help)
+
+
+def finishes_norms(input: Tensor) -> bool:
+    """Whether a backward that hosts norms can also finish the gradient of the one after."""
+    return input.is_cuda and input.itemsize == 2
 
 
 def hosting(input: Tensor, weight: Tensor, window: Window) -> Hosting:
@@ -26,22 +37,25 @@ def hosting(input: Tensor, weight: Tensor, window: Window) -> Hosting:
     batch, channels, height, width = shape = input.shape
     filters = weight.shape
     if len(filters) != 4 or filters[0] != channels:
-        return Hosting(False, False)
+        return Hosting()
     if not input.is_cuda:
-        return Hosting(True, True)
+        return Hosting(True, True, True)
     is_last = is_channels_last(input)
     # A compiled graph keeps the answer for other sizes, which holds for all but huge ones.
     is_huge = batch * (height + width) >= 2**28 or channels * height * width >= 2**28
     if is_huge or not (is_last or input.is_contiguous()):
-        return Hosting(False, False)
+        return Hosting()
     if type(input) is not Tensor:
-        shape = torch.Size([_hint(batch), int(channels), _hint(height), _hint(width)])
+        shape = torch.Size(
+            [
+                dispatch.size_hint(batch),
+                int(channels),
+                dispatch.size_hint(height),
+                dispatch.size_hint(width),
+            ]
+        )
         window = tuple(map(int, window))
     return _ask_planner(shape, is_last, input.itemsize, (int(filters[2]), int(filters[3])), window)
-
-
-def _hint(size: int | torch.SymInt) -> int:
-    return size if isinstance(size, int) else int(size.node.hint or 8)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -106,13 +120,14 @@ def _fake_normed_backward(
     weight: Tensor,
     bias: Tensor | None,
     window: Window,
-    *others: bool,
+    statistics: Tensor | None,
+    *others: Any,
 ) -> tuple[Tensor | None, ...]:
-    *_, needs_weight, needs_bias = others
+    needs_weight, needs_bias = others[4:6]
     of_input, *of_filter = _fake_backward(
         gradient, input, weight, bias, window, True, needs_weight, needs_bias
     )
-    return of_input, fake_moments(input), *of_filter
+    return of_input, fake_moments(input, int(statistics is not None)), *of_filter
 
 
 Shape = Sequence[int]

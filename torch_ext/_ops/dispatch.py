@@ -149,6 +149,11 @@ def is_known(condition: bool) -> bool:
     return statically_known_true(condition)
 
 
+def size_hint(size: int | torch.SymInt) -> int:
+    """For a choice that is right at any size, so that a compiled graph can keep it."""
+    return size if isinstance(size, int) else int(size.node.hint or 8)
+
+
 def call_op(name: str, out: Tensor | None, *arguments: object, **keywords: object) -> Tensor:
     """Calls a public op, or the twin that writes into `out`."""
     if out is not None:

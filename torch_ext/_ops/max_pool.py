@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_ext._ops import dispatch
 from torch_ext._ops.arguments import Size, integers
 from torch_ext._ops.avg_pool_geometry import read_window
-from torch_ext._ops.batch_norm import take_pending
+from torch_ext._ops.batch_norm import Norm, take_pending
 from torch_ext._ops.layout import empty_in_format, is_channels_last
 from torch_ext._ops.op import Fact, Flow, Kept, Part, Step, Tensors
 from torch_ext._ops.run import call, run
@@ -91,7 +91,7 @@ class MaxPool(Step):
         output: Tensor = F.max_pool2d(input, kernel, stride, padding, dilation, self.ceil_mode)
         return output
 
-    def applies_norm(self, input: Tensor) -> bool:
+    def applies_norm(self, input: Tensor, norm: Norm) -> bool:
         return input.numel() > 0
 
     def _output_shape(self, shape: Sequence[int]) -> list[int]:

@@ -15,7 +15,9 @@ Kept = Sequence[Any]  # tensors, and None for those that a step has not kept
 
 # What a step can take on. A "prologue" is the norm before it and an "epilogue" the norm after it.
 # A norm that can be either is "pending", and one that measures its batch has "statistics". A
-# "squeeze" is a mean over each image's pixels, and a "border" is zeros around the input.
+# "squeeze" is a mean over each image's pixels, and a "border" is zeros around the input. A
+# "summing" epilogue also takes the norm's residual. A step that "excites" can leave its gate to one
+# that is "excited".
 Part = Literal[
     "activation",
     "residual",
@@ -26,6 +28,9 @@ Part = Literal[
     "pending",
     "statistics",
     "squeeze",
+    "summing",
+    "excites",
+    "excited",
 ]
 
 RECORDS: dict[str, type["Step"]] = {}
@@ -47,6 +52,30 @@ class HostedNorm(NamedTuple):
     negative_slope: float = 0.0
 
 
+class Unfinished(NamedTuple):
+    """A norm that leaves its backward's last pass to the step before. By default there is none."""
+
+    input: Tensor | None = None
+    statistics: Tensor | None = None
+    weight: Tensor | None = None
+    moments: Tensor | None = None
+
+
+class Gate(NamedTuple):
+    """A factor for each image and channel, which comes after the norm."""
+
+    values: Tensor
+    norm: HostedNorm
+
+
+class Place(NamedTuple):
+    """Of a step in its run."""
+
+    sizes: Sequence[int]  # of its own input
+    before: "Step | None"
+    after: "Step | None"
+
+
 class Flow:
     """What passes from one step of a run to the next, forward or backward.
 
@@ -54,13 +83,15 @@ class Flow:
     gone on to the gradient of the norm's input, that `is_finished`.
     """
 
-    __slots__ = "differentiates", "is_finished", "moments", "pending", "tensor", "unfinished"
+    pending: "Step | None" = None  # a norm that `tensor` has yet to go through
+    gate: Gate | None = None  # likewise
+    unfinished: Unfinished | None = None  # likewise, backward
+    moments: Tensor | None = None  # of `tensor`, for the norm that comes next
+    addend: Tensor | None = None  # the gradient that came round a residual, for the first step
+    is_finished = False
 
     def __init__(self, tensor: Tensor, differentiates: bool) -> None:
-        self.tensor, self.differentiates, self.is_finished = tensor, differentiates, False
-        self.pending: Step | None = None  # a norm that `tensor` has yet to go through
-        self.unfinished: HostedNorm | None = None  # the same, backward
-        self.moments: Tensor | None = None  # of `tensor`, for the norm that comes next
+        self.tensor, self.differentiates = tensor, differentiates
 
 
 class Step:
@@ -75,6 +106,7 @@ class Step:
     is_stand_in = False  # for a stock call, whose dtypes and strides it must keep
     has_absorbed = False  # stock calls around it
     is_optional = False  # its run is cut around it for an input that it does not take
+    why_left = "our kernels do not take this input here"
 
     def __init_subclass__(cls) -> None:
         RECORDS[cls.__name__] = cls
@@ -136,8 +168,23 @@ class Step:
     def hosts(self) -> frozenset[Part]:
         return frozenset()
 
-    def applies_norm(self, input: Tensor) -> bool:
+    def enter(self, input: Tensor, place: Place) -> Tensor | None:
+        """Of an optional step: the input for its run, or None to be left to stock."""
+        return input if self.takes(input) else None
+
+    def result_sizes(self, sizes: Sequence[int]) -> Sequence[int]:
+        """Of a step that others can follow, for a batch of images."""
+        return sizes
+
+    def applies_norm(self, input: Tensor, norm: Any) -> bool:
         """Whether a step that hosts a prologue can do so for this input."""
+        return False
+
+    def applies_gate(self) -> bool:
+        return False
+
+    def adds_gradient(self) -> bool:
+        """Whether its backward takes the flow's `addend`."""
         return False
 
     def written(self) -> Tensors:

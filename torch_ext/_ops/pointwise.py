@@ -1,38 +1,29 @@
-"""A 1x1 convolution between a narrow tensor and a wide one, which hosts the wide one's norm.
+"""Dense convolutions that host the norms beside them: 1x1 ones, and the stem of a network.
 
-It is only ever a step of a fused run on a GPU. Elsewhere cuDNN is as fast, and keeps the layer.
+They are only ever steps of a fused run on a GPU. Elsewhere cuDNN is as fast, and keeps the layer.
 """
 
 import dataclasses
-import math
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from torch_ext._library import covers
-from torch_ext._ops import dispatch
-from torch_ext._ops.batch_norm import Norm, as_applied, take_pending
-from torch_ext._ops.layout import empty_in_format, empty_with_strides_of
-from torch_ext._ops.op import Fact, Flow, HostedNorm, Kept, Part, Step, Tensors
+from torch_ext._ops import dispatch, pointwise_plan
+from torch_ext._ops import pointwise_kernels as kernels
+from torch_ext._ops.batch_norm import Norm, as_running, take_pending
+from torch_ext._ops.op import Fact, Flow, HostedNorm, Kept, Part, Place, Step, Tensors, Unfinished
 
-_OP = "pointwise_conv2d"
 DEVICE = "cuda"
 
-# As in csrc/pointwise/problem.h.
-_MOST_NARROW, _MOST_WIDE, _CHUNK, _MOST_PIXELS = 64, 256, 8, 2**30 - 1
-
-# Past this narrow side, a block has so many weights to load that it needs a large wide tensor. With
-# a tiny one the step waits for the host, to which one run costs less than its parts.
-_MOST_NARROW_AT_ANY_SIZE, _TINY, _LARGE = 32, 2**20, 2**23
-
-
-def has_kernel(narrow: int, wide: int) -> bool:
-    is_whole = narrow % _CHUNK == 0 and wide % _CHUNK == 0
-    return bool(is_whole and 0 < narrow <= min(wide, _MOST_NARROW) and wide <= _MOST_WIDE)
+_HALVES = torch.float16, torch.bfloat16
+_AFTER: frozenset[Part] = frozenset({"epilogue", "summing"})
+_BOTH_SIDES: frozenset[Part] = _AFTER | {"prologue", "excited"}
+_FINISHED = Unfinished()
 
 
 @dataclasses.dataclass(eq=False)
@@ -40,92 +31,203 @@ class Pointwise(Step):
     """A pattern fills in the fields of a blank step."""
 
     weight: Any = None
-    widens: bool = False
+    stride: int = 1
+    padding: int = 0  # a stem's
 
-    name = _OP
+    name = kernels.OP
     differentiable = ("weight",)
     is_optional = True
 
     prologue: Norm | None = dataclasses.field(default=None, init=False)
+    widens: bool | None = dataclasses.field(default=None, init=False)  # if a thin kernel ran
+    measures = folds = is_gated = False
+
+    def enter(self, input: Tensor, place: Place) -> Tensor | None:
+        # An image of one pixel or one channel is in both formats, and its result may be in either.
+        is_ours = self.takes(input) and not input.is_contiguous() and self._pays(input, place)
+        return input if is_ours else None
 
     def takes(self, input: Tensor) -> bool:
         """Of its run's input, whose dtype and format it will get."""
-        weight, lower = self.weight, dispatch.autocast_dtype(input)
-        is_master_copy = lower is not None and weight.dtype is torch.float32
         return (
-            input.dtype in (torch.float16, torch.bfloat16)
-            and lower in (None, input.dtype)
-            and (is_master_copy or weight.dtype is input.dtype)
-            and input.dim() == 4
+            input.dim() == 4
             and input.is_contiguous(memory_format=torch.channels_last)
-            and 0 < input.numel() <= _MOST_PIXELS * input.size(1)
-            and input.device == weight.device
-            and covers(input)
-            and not (self.is_stand_in and self._loses_to_cudnn(input))
+            and input.numel() > 0
+            and self._computes_in(input) is input.dtype
         )
 
-    def _loses_to_cudnn(self, input: Tensor) -> bool:
-        narrow, wide = sorted(self.weight.shape[:2])
-        if narrow <= _MOST_NARROW_AT_ANY_SIZE:
-            return False
-        elements = input.numel() // input.size(1) * wide
-        return type(elements) is int and _TINY <= elements < _LARGE  # a symbolic size may be any
+    def _computes_in(self, input: Tensor) -> torch.dtype | None:
+        """None unless that is one of the kernels' dtypes, on a device that they cover."""
+        weight, lower = self.weight, dispatch.autocast_dtype(input)
+        dtype = lower or input.dtype
+        fits = weight.dtype is dtype or (lower is not None and weight.dtype is torch.float32)
+        is_ours = fits and dtype in _HALVES and input.device == weight.device and covers(input)
+        return dtype if is_ours else None
+
+    def _pays(self, input: Tensor, place: Place) -> bool:
+        sizes, before, after = place
+        first, second = _as_hosted(before), _as_hosted(after)
+        trains = (first is not None and first.training) or (second is not None and second.training)
+        is_gate = before is not None and not isinstance(before, Norm)
+        beside = first is not None, is_gate, second is not None, trains
+        find = (
+            _remembered_objection if type(input) is Tensor else _objection
+        )  # sizes may be symbols
+        window = self.weight.shape, self.stride, self.padding
+        if objection := find(sizes, *window, beside, torch.is_grad_enabled()):
+            self.why_left = objection
+        return not objection
+
+    def result_sizes(self, sizes: Sequence[int]) -> Sequence[int]:
+        return kernels.output_sizes(sizes, self.weight.shape, self.stride, self.padding)
 
     def reference(self, input: Tensor) -> Tensor:
-        return F.conv2d(input, self.weight)
+        return F.conv2d(input, self.weight, None, self.stride, self.padding)
 
     def tensors(self) -> Tensors:
         return (self.weight,)
 
-    def applies_norm(self, input: Tensor) -> bool:
-        return not self.widens
+    def applies_norm(self, input: Tensor, norm: Norm) -> bool:
+        return self.stride == 1 and not self._is_thin(widens=True)
+
+    def applies_gate(self) -> bool:
+        return self.stride == 1
+
+    def adds_gradient(self) -> bool:
+        return self.stride == 1
+
+    def _is_thin(self, widens: bool) -> bool:
+        outputs, inputs = self.weight.shape[:2]
+        if widens:
+            return self.stride == 1 and inputs < outputs and pointwise_plan.is_thin(inputs, outputs)
+        return pointwise_plan.is_thin(outputs, inputs)
 
     def forward(self, flow: Flow, following: Step | None) -> Kept:
-        input, (self.prologue, norm) = flow.tensor, take_pending(flow)
-        flow.tensor, moments = _forward(input, self.weight, self.widens, *norm)
-        if self.widens and isinstance(following, Norm):
-            flow.moments, following.can_defer = moments, True
-        return input, self.weight
+        input, weight, gate, flow.gate = flow.tensor, self.weight, flow.gate, None
+        self.prologue, norm = take_pending(flow)
+        if gate is not None:
+            norm, self.is_gated = gate.norm, True
+        self.activation_before = norm[3:]
+        next_norm = _as_hosted(following)
+        self.measures = next_norm is not None and next_norm.training
+        if gate is None and self.prologue is None:
+            self.widens = (self.measures and self._is_thin(widens=True)) or None
+        elif self.prologue is not None and self.prologue.training and self._is_thin(widens=False):
+            self.widens = self.measures = False
+
+        gates = gate and gate.values
+        if self.widens is not None:
+            flow.tensor, moments = kernels.thin_forward(input, weight, self.widens, *norm)
+        elif next_norm is None or self.measures or flow.differentiates:
+            arguments = input, weight, self.stride, gates, *norm, self.measures
+            flow.tensor, moments = kernels.tiled_forward(*arguments)
+        else:
+            self.folds = next_norm.is_folded = True
+            after = *as_running(next_norm), next_norm.residual
+            flow.tensor = kernels.tiled_infer(input, weight, self.stride, gates, *norm, *after)
+        if next_norm is not None and self.measures:
+            flow.moments, next_norm.can_defer = moments, True
+        return input, weight, gates, *norm[:3]
 
     def backward(self, flow: Flow, kept: Kept, needs: Sequence[bool], before: Kept) -> Tensors:
-        norm: HostedNorm = flow.unfinished or as_applied(self.prologue, before)
-        given, flow.unfinished = flow.moments, None
-        flow.tensor, grad_weight, moments = _backward(*kept, self.widens, *norm, flow.tensor, given)
-        flow.is_finished = self.prologue is not None
-        flow.moments = moments if flow.is_finished else None
+        input, weight, gates, *vectors = kept
+        norm = HostedNorm._make((*vectors, *self.activation_before))
+        after, addend = flow.unfinished or _FINISHED, flow.addend
+        flow.unfinished = flow.addend = None
+        if self.widens is None:
+            convolution = input, weight, self.stride, gates
+            flow.tensor, grad_weight, moments = kernels.tiled_backward(
+                *convolution, *norm, flow.tensor, *after, addend, *needs
+            )
+        else:
+            flow.is_finished = self.prologue is not None and not self.prologue.can_defer
+            norm = HostedNorm(after.statistics, after.weight) if self.widens else norm
+            flow.tensor, grad_weight, moments = kernels.thin_backward(
+                input,
+                weight,
+                self.widens,
+                *norm,
+                flow.tensor,
+                after.moments,
+                addend,
+                flow.is_finished,
+            )
+        flow.moments = moments if self.prologue is not None else None
         return (grad_weight,)
 
     def hosts(self) -> frozenset[Part]:
-        return frozenset({"epilogue" if self.widens else "prologue"})
+        return _BOTH_SIDES
 
     def describe(self) -> Sequence[Fact]:
         return (
             Fact(self.prologue is not None, "applies a norm"),
-            Fact(self.widens, "measures for a norm"),
+            Fact(self.is_gated, "applies a squeeze-excite's gate"),
+            Fact(self.measures, "measures for a norm"),
+            Fact(self.folds, "with a norm folded in"),
         )
 
 
-def _fake_moments(weight: Tensor, widens: bool, is_wanted: bool) -> Tensor:
-    return weight.new_empty((int(is_wanted), 3, weight.size(1 - widens)), dtype=torch.float64)
+class Stem(Pointwise):
+    """Of an image of a few channels that needs no gradient. Its run gets a padded copy of that."""
+
+    is_padded = False
+
+    def enter(self, input: Tensor, place: Place) -> Tensor | None:
+        if input.dim() != 4 or input.numel() == 0 or dispatch.needs_gradient(input):
+            return None
+        dtype = self._computes_in(input)
+        if dtype is None or input.dtype not in (dtype, torch.float32):
+            return None
+        is_last = (
+            input.is_contiguous(memory_format=torch.channels_last) and not input.is_contiguous()
+        )
+        if not is_last or dispatch.in_func_transform() or not self._pays(input, place):
+            return None
+        window = self.weight.shape[2:], self.stride, self.padding
+        self.padding, self.is_padded = 0, True
+        padded: Tensor = kernels.stem_input(input.detach(), *window, dtype is torch.bfloat16)
+        return padded
+
+    def reference(self, input: Tensor) -> Tensor:
+        if self.is_padded:
+            input = input[:, : self.weight.size(1)].contiguous(memory_format=torch.channels_last)
+        return super().reference(input)
+
+    def _is_thin(self, widens: bool) -> bool:
+        return False
+
+    def hosts(self) -> frozenset[Part]:
+        return _AFTER
 
 
-def _fake_forward(input: Tensor, weight: Tensor, widens: bool, *_: object) -> tuple[Tensor, Tensor]:
-    output = empty_in_format(input, (input.size(0), weight.size(0), *input.shape[2:]), True)
-    return output, _fake_moments(weight, widens, widens)
+def _as_hosted(step: Step | None) -> Norm | None:
+    return step if isinstance(step, Norm) and step.group is None else None
 
 
-def _fake_backward(input: Tensor, weight: Tensor, widens: bool, *_: object) -> tuple[Tensor, ...]:
-    gradients = empty_in_format(input, input.shape, True), empty_with_strides_of(weight)
-    return *gradients, _fake_moments(weight, widens, not widens)
+def _objection(
+    sizes: Sequence[int],
+    weight: Sequence[int],
+    stride: int,
+    padding: int,
+    beside: Sequence[bool],
+    differentiates: bool,
+) -> str | None:
+    """Why a convolution is left to stock."""
+    batch, outputs, height, width = kernels.output_sizes(sizes, weight, stride, padding)
+    pixels, padded = (
+        batch * height * width,
+        batch * (sizes[2] + 2 * padding) * (sizes[3] + 2 * padding + 1),
+    )
+    if sizes[1] != weight[1] or height <= 0 or width <= 0:
+        return Step.why_left
+    most = kernels.MOST_ELEMENTS
+    if padded * max(weight[1], kernels.CHUNK) > most or pixels * outputs > most:
+        return "its images have 2^31 elements or more"
+    work = dispatch.size_hint(pixels), weight[1], outputs, stride
+    is_faster = pointwise_plan.beats_cudnn(
+        *work, pointwise_plan.Neighbours(*beside), differentiates
+    )
+    return None if is_faster else "cuDNN is faster at this size"
 
 
-def _register_flops(op: object, products: int) -> None:
-    @register_flop_formula(op)
-    def count(input: Sequence[int], weight: Sequence[int], *_: object, **__: object) -> int:
-        return products * 2 * math.prod(input) * weight[0]
-
-
-_forward = dispatch.kernel_op(_OP, "_pointwise_forward", _fake_forward)
-_backward = dispatch.kernel_op(_OP, "_pointwise_backward", _fake_backward)
-_register_flops(torch.ops.torch_ext._pointwise_forward, 1)
-_register_flops(torch.ops.torch_ext._pointwise_backward, 2)
+_remembered_objection = functools.lru_cache(1024)(_objection)

@@ -79,7 +79,9 @@ def _forward(
 ) -> tuple[Tensor, list[Kept]]:
     flow, kept, tell = Flow(input, differentiates), [], observer.get()
     for step, following in itertools.zip_longest(steps, steps[1:]):
-        kept.append(step.forward(flow, following))
+        own = step.forward(flow, following)
+        kept += [own] * differentiates
+        del own
         if tell:
             tell(step, flow.tensor)
     return flow.tensor, kept
@@ -90,6 +92,9 @@ class _Run(torch.autograd.Function):
     def forward(ctx: Any, steps: Sequence[Step], input: Tensor, *tensors: Tensor | None) -> Tensor:
         output, kept = _forward(input, steps, True)
         ctx.steps, ctx.ends = steps, [*itertools.accumulate(map(len, kept), initial=0)]
+        # A residual that is the run's own input has its gradient added by the first step.
+        is_input = [tensor is input for tensor in tensors] if steps[0].adds_gradient() else ()
+        ctx.residual = 2 + is_input.index(True) if True in is_input else None
         ctx.save_for_backward(*itertools.chain(*kept))
         for step in steps:  # only what was saved may live on, where autograd can free or move it
             for name in step.differentiable:
@@ -110,6 +115,8 @@ class _Run(torch.autograd.Function):
             start = end - len(steps[index].differentiable)
             goes_on = True in needs[:start]
             before = kept[index - 1] if index else ()
+            if not index and ctx.residual:
+                flow.addend, found[ctx.residual] = found[ctx.residual], None
             found[start:end] = steps[index].backward(
                 flow, kept[index], (goes_on, *needs[start:end]), before
             )

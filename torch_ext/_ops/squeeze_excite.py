@@ -23,13 +23,13 @@ from torch_ext._ops.activation import (
 from torch_ext._ops.batch_norm import Norm, as_applied, take_pending
 from torch_ext._ops.batch_norm_kernels import fake_moments
 from torch_ext._ops.layout import empty_in_format_of, empty_with_strides_of
-from torch_ext._ops.op import Fact, Flow, Kept, Part, Step, Tensors
+from torch_ext._ops.op import Fact, Flow, Gate, Kept, Part, Step, Tensors
 from torch_ext._ops.run import call, run
 
 _OP = "squeeze_excite"
 GATES = "sigmoid", "hardsigmoid"
 PARAMETERS = "reduce_weight", "reduce_bias", "expand_weight", "expand_bias"
-_HOSTS: frozenset[Part] = frozenset({"prologue", "residual", "activation"})
+_HOSTS: frozenset[Part] = frozenset({"prologue", "residual", "activation", "excites"})
 
 
 def squeeze_excite(
@@ -150,7 +150,7 @@ class Excite(Step):
         parameters = self.reduce_weight, self.reduce_bias, self.expand_weight, self.expand_bias
         return *parameters, self.residual
 
-    def applies_norm(self, input: Tensor) -> bool:
+    def applies_norm(self, input: Tensor, norm: Norm) -> bool:
         return True
 
     def _options(self) -> tuple[int, float, bool]:
@@ -159,12 +159,18 @@ class Excite(Step):
     def forward(self, flow: Flow, following: Step | None) -> Kept:
         input, (*parameters, residual) = flow.tensor, self.tensors()
         self.prologue, norm = take_pending(flow)
+        self.has_residual = residual is not None
+        self.is_pending = following is not None and following.applies_gate()
+        if self.is_pending:
+            gates, saved = _gates(input, *parameters, *self._options(), *norm)
+            flow.gate = Gate(gates, norm)
+            return input, *parameters, None, saved, None
+
         # A ReLU's slope can be read off the result. Any other needs what comes before it.
         is_apart = flow.differentiates and self.activation not in (None, "relu")
         after = 0 if is_apart else self.code, self.negative_slope
         output, saved = _forward(input, *parameters, *self._options(), *norm, residual, *after)
         flow.tensor = activation_forward(output, self.code, after[1]) if is_apart else output
-        self.has_residual = residual is not None
         is_smooth = self.code and self.code not in PIECEWISE_LINEAR  # for its second derivative
         return (
             input,
@@ -212,6 +218,7 @@ class Excite(Step):
         return (
             Fact(self.is_stand_in, "a whole squeeze-excite", "squeeze-excites"),
             Fact(self.prologue is not None, "applies a norm"),
+            Fact(self.is_pending, "its gate applied by the next layer"),
             Fact(self.has_residual, "with a residual", "residual sums"),
             Fact(self.activation is not None, f"with {self.activation}", "activations"),
         )
@@ -256,6 +263,10 @@ def _fake_forward(input: Tensor, reduce_weight: Tensor, *_: object) -> tuple[Ten
     return empty_in_format_of(input, input.shape), saved
 
 
+def _fake_gates(input: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    return input.new_empty(input.shape[:2]), _fake_forward(input, *others)[1]
+
+
 def _fake_backward(input: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
     parameters, statistics, needs_input = others[:4], others[7], others[-1]
     return (
@@ -272,6 +283,8 @@ def _register_flops(op: object, products: int) -> None:
 
 
 _forward = dispatch.kernel_op(_OP, "_squeeze_excite_forward", _fake_forward)
+_gates = dispatch.kernel_op(_OP, "_squeeze_excite_gates", _fake_gates)
 _backward = dispatch.kernel_op(_OP, "_squeeze_excite_backward", _fake_backward)
 _register_flops(torch.ops.torch_ext._squeeze_excite_forward, 2)
+_register_flops(torch.ops.torch_ext._squeeze_excite_gates, 2)
 _register_flops(torch.ops.torch_ext._squeeze_excite_backward, 4)

@@ -50,10 +50,39 @@ def is_product(node: Node) -> bool:
     return is_plain and is_call(node, (operator.mul, torch.mul, "mul"))
 
 
-def keeps_pixels(stride: object, padding: object, groups: object) -> bool:
-    """Whether a 1x1 convolution with these is one matrix product."""
-    is_unpadded = padding in (0, (0, 0), [0, 0], "same", "valid")
-    return is_unpadded and stride in (1, (1, 1), [1, 1]) and groups == 1
+class Window(NamedTuple):
+    """Of a dense convolution that has one stride and one padding for both axes."""
+
+    outputs: int
+    inputs: int
+    filter: tuple[int, int]
+    stride: int
+    padding: int
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.filter == (1, 1) and self.padding == 0
+
+
+def window_of(
+    weight: Sequence[int], stride: object, padding: object, dilation: object, groups: object
+) -> Window | None:
+    """None for any other convolution, or one whose sizes may vary."""
+    if len(weight) != 4 or groups != 1 or not all(type(size) is int for size in weight):
+        return None
+    outputs, inputs, height, width = weight
+    if padding == "valid" or (padding == "same" and height == width == 1):
+        padding = 0
+    steps, sides = _for_both_axes(stride), _for_both_axes(padding)
+    if steps is None or sides is None or steps < 1 or sides < 0 or _for_both_axes(dilation) != 1:
+        return None
+    return Window(outputs, inputs, (height, width), steps, sides)
+
+
+def _for_both_axes(size: object) -> int | None:
+    if isinstance(size, (tuple, list)) and len(size) in (1, 2) and size[0] == size[-1]:
+        size = size[0]
+    return size if type(size) is int else None
 
 
 def pixel_mean_of(node: Node) -> Mean | None:

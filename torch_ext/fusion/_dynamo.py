@@ -14,12 +14,15 @@ from torch_ext._ops import dispatch, layout
 from torch_ext._ops.op import RECORDS, Step, records_by_function
 from torch_ext._ops.run import run
 from torch_ext.fusion import _fused, _patterns
-from torch_ext.fusion._calls import bind, is_call, keeps_pixels
+from torch_ext.fusion._calls import Window, bind, is_call, window_of
 from torch_ext.fusion._matcher import Matcher, Product, Site
 
 ExampleOf = Callable[[object], Tensor | None]
 Arguments = Sequence[tuple[str, object]]
-Parts = Sequence[tuple[tuple[str, str, Arguments], _fused.Changes]]  # record, function, arguments
+Source = tuple[
+    str, str, Arguments, bool
+]  # record, function, arguments, and whether that is stock's
+Parts = Sequence[tuple[Source, _fused.Changes]]
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _PURE = torch.conv1d, torch.conv2d, F.max_pool2d, F.linear
@@ -85,7 +88,7 @@ def _fuse(graph: Graph, sites: Sequence[Site], example_of: ExampleOf) -> None:
 
     def call_for(steps: Sequence[Site]) -> tuple[object, ...]:
         def source_of(site: Site) -> object:
-            return site.record.__name__, *(site.source or _BLANK)
+            return site.record.__name__, *(site.source or _BLANK), site.sample.is_stand_in
 
         arguments, result = _fused.arguments_for(steps, source_of), example_of(steps[-1].nodes[-1])
         if is_left(steps):
@@ -101,18 +104,18 @@ def _fuse(graph: Graph, sites: Sequence[Site], example_of: ExampleOf) -> None:
 
 
 def _product_of(
-    example_of: ExampleOf, node: Node, is_wanted: Callable[[int, int], bool]
+    example_of: ExampleOf, node: Node, is_wanted: Callable[[Window], bool]
 ) -> Product | None:
     given = bind(node, _CONVOLUTION) if is_call(node, (torch.conv2d,)) else None
-    if given is None or not keeps_pixels(given["stride"], given["padding"], given["groups"]):
+    if given is None:
         return None
     input, weight = node.args[0], example_of(given["weight"])
-    if weight is None or example_of(input) is None:
+    if weight is None or example_of(input) is None or not covers(weight):
         return None
-    is_fixed = all(type(size) is int for size in weight.shape) and weight.shape[2:] == (1, 1)
-    if not (is_fixed and isinstance(input, Node) and is_wanted(weight.size(1), weight.size(0))):
+    window = window_of(weight.shape, *(given[name] for name in list(_CONVOLUTION)[2:]))
+    if not (window and isinstance(input, Node) and is_wanted(window)):
         return None
-    return Product(input, given["weight"], given["bias"], weight.device) if covers(weight) else None
+    return Product(input, given["weight"], given["bias"], window, weight.device)
 
 
 def _is_channels_first(image: Tensor | None) -> bool:
@@ -122,9 +125,11 @@ def _is_channels_first(image: Tensor | None) -> bool:
 
 
 def _steps_of(parts: Parts) -> list[Step]:
-    def step_of(record: str, function: str, arguments: Arguments) -> Step:
+    def step_of(record: str, function: str, arguments: Arguments, is_stock: bool) -> Step:
         kind = RECORDS[record]
-        return kind.from_call(function, dict(arguments)) if function else kind()
+        step = kind.from_call(function, dict(arguments)) if function else kind()
+        step.is_stand_in = is_stock
+        return step
 
     return [_fused.changed(step_of(*source), changes) for source, changes in parts]
 
@@ -134,12 +139,20 @@ def fused_run(
 ) -> Tensor:
     """Gives the memory format that was traced, on which a later `view` may rely."""
     steps = _steps_of(parts)
-    output = _fused.run_fused(run, input, steps, sum)
+    output = _fused.run_fused(_run, input, steps, sum)
     if layout.is_channels_last(output) == channels_last:
         return output
     return (
         output.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else output.contiguous()
     )
+
+
+def _run(input: Tensor, steps: Sequence[Step]) -> Tensor:
+    """A step may be alone only now, as those beside it were left to stock."""
+    step = steps[0]
+    if len(steps) == 1 and step.is_left_to_compiler(input):
+        return step.reference(step.check(input))
+    return run(input, steps)
 
 
 def stock_run(input: Tensor, parts: Parts) -> Tensor:

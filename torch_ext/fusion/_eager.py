@@ -198,27 +198,28 @@ def _is_pure(node: Node) -> bool:
     return is_layer and type(node.all_input_nodes[0].meta["value"]).__name__.startswith(_PURE)
 
 
-def _product_facts(layer: torch.nn.Conv2d) -> tuple[object, ...] | None:
-    """None unless the layer is a plain 1x1 convolution."""
+def _product_facts(layer: torch.nn.Conv2d) -> tuple[Any, ...] | None:
     weight = layer._parameters.get("weight")
-    is_plain = _calls.keeps_pixels(layer.stride, layer.padding, layer.groups)
-    if weight is None or not is_plain or weight.shape[2:] != (1, 1):
+    if weight is None or layer.padding_mode != "zeros":
         return None
-    return weight.shape, weight.device
+    return weight.shape, layer.stride, layer.padding, layer.dilation, layer.groups, weight.device
 
 
 def _product_of(
-    guards: Guards, node: Node, is_wanted: Callable[[int, int], bool]
+    guards: Guards, node: Node, is_wanted: Callable[[_calls.Window], bool]
 ) -> Product | None:
     layer, input = node.args if node.target is conv2d else (None, None)
     if not (isinstance(layer, Node) and isinstance(input, Node)):
         return None
     module = layer.meta["value"]
     facts = _product_facts(module)
-    if facts is None or not is_wanted(module.weight.size(1), module.weight.size(0)):
+    window = None if facts is None else _calls.window_of(*facts[:-1])
+    if window is None or not is_wanted(window):
         return None
     guards.require("{}({}) == {}", _product_facts, layer, facts)
     weight, bias = (guards.attribute(layer, name) for name in ("weight", "bias"))
     if not (isinstance(weight, Node) and isinstance(bias, Node) and weight.meta["is_plain"]):
         return None
-    return Product(input, weight, None if module.bias is None else bias, module.weight.device)
+    return Product(
+        input, weight, None if module.bias is None else bias, window, module.weight.device
+    )

@@ -81,7 +81,7 @@ def _note_step(step: Step, result: Tensor | None) -> None:
         layer = log.callers[-1] if log.callers else log.model
     if result is None:
         for one in (layer, *others):
-            log.leave(one, "our kernels do not take this input here")
+            log.leave(one, step.why_left)
     else:
         has_kernel = result.is_cpu or result.is_cuda
         log.note(layer, step, torch.ops.torch_ext._take_last_kernel(result) if has_kernel else "")

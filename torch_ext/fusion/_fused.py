@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_ext._ops.activation import activation_code, stock_activation
 from torch_ext._ops.layout import is_channels_last
-from torch_ext._ops.op import Step
+from torch_ext._ops.op import Place, Step
 from torch_ext._ops.run import observer
 from torch_ext.fusion._matcher import Site
 
@@ -30,25 +30,41 @@ def changed(step: Step, changes: Changes) -> Step:
 
 
 def run_fused(run: Run, input: Tensor, steps: Sequence[Step], sum: PlainSum | None) -> Tensor:
-    if sum is not None:
-        return _with_sum(run, input, steps, sum)
-    first = 0
+    """Cuts the run around each optional step that is left to stock."""
+    first, sizes = 0, _sizes_of(input)
     for index, step in enumerate(steps):
-        if step.is_optional and not (isinstance(input, Tensor) and step.takes(input)):
-            input = step.reference(run(input, steps[first:index]) if index > first else input)
-            first = index + 1
-            if tell := observer.get():
-                tell(step, None)
+        after = steps[index + 1] if index + 1 < len(steps) else None
+        if step.is_optional:
+            place = Place(sizes, steps[index - 1] if index > first else None, after)
+            entered = step.enter(input, place) if isinstance(input, Tensor) else None
+            if entered is None:
+                input = step.reference(run(input, steps[first:index]) if index > first else input)
+                first, sizes = index + 1, _sizes_of(input)
+                if tell := observer.get():
+                    tell(step, None)
+                continue
+            if entered is not input:
+                input, sizes = entered, entered.shape
+        if after is not None and len(sizes) == 4:
+            sizes = step.result_sizes(sizes)
+    if sum is not None:
+        return _with_sum(run, input, steps[first:], sum, sizes)
     return run(input, steps[first:]) if first < len(steps) else input
 
 
-def _with_sum(run: Run, input: Tensor, steps: Sequence[Step], sum: PlainSum) -> Tensor:
+def _sizes_of(input: object) -> Sequence[int]:
+    return input.shape if isinstance(input, Tensor) else ()
+
+
+def _with_sum(
+    run: Run, input: Tensor, steps: Sequence[Step], sum: PlainSum, sizes: Sequence[int]
+) -> Tensor:
     """A residual that broadcasts, or differs in dtype or format, is added by stock."""
     (residual, is_in_place, comes_second), step, fields = sum, steps[-1], vars(steps[-1])
     if (
         type(residual) is type(input)
         and isinstance(input, Tensor)
-        and (residual.shape, residual.device) == (input.shape, input.device)
+        and (residual.shape, residual.device) == (sizes, input.device)
         and residual.dtype is step.result_dtype(input)
         and (
             residual.stride() == input.stride()

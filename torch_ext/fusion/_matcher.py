@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from torch_ext._ops.op import Part, Step
-from torch_ext.fusion._calls import activation_of, is_call
+from torch_ext.fusion._calls import Window, activation_of, is_call
 from torch_ext.fusion._source.frame import unpack
 
 # Calls that only look at a tensor, or give views of it.
@@ -28,16 +28,17 @@ class Sum(NamedTuple):
 
 
 class Product(NamedTuple):
-    """A dense 1x1 convolution at stride 1."""
+    """A dense convolution."""
 
     input: Node
     weight: Node
     bias: Node | None
+    window: Window
     device: torch.device
 
 
-# Finds one in a node, if its numbers of input and output channels are wanted.
-ProductOf = Callable[[Node, Callable[[int, int], bool]], Product | None]
+# Finds one in a node, if its window is wanted.
+ProductOf = Callable[[Node, Callable[[Window], bool]], Product | None]
 
 
 @dataclass(eq=False)

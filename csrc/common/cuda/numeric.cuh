@@ -199,6 +199,17 @@ DEVICE uint32_t pair_at_most(uint32_t pair, uint32_t bounds) {
   return pair;
 }
 
+// Before sm_90, bf16 has no plain product. Adding -0 changes nothing.
+template <typename T>
+DEVICE uint32_t pair_product(uint32_t pair, uint32_t factors) {
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+  } else {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(0x80008000));
+  }
+  return pair;
+}
+
 // Each half is all ones where the elements are equal.
 template <typename T>
 DEVICE uint32_t pair_equal(uint32_t a, uint32_t b) {

@@ -70,6 +70,16 @@ DEVICE void copy_async_prefix(void* shared, const void* global, int bytes, const
   *static_cast<uint4*>(shared) = words;
 }
 
+// Likewise, for a chunk that lies wholly in its tensor. It stays in L1, for other warps.
+DEVICE void copy_async_cached(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(bytes));
+}
+
+DEVICE void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
 
 // Waits until at most kPending of this thread's committed groups are still in flight.

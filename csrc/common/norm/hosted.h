@@ -22,11 +22,22 @@ struct Norm {
   HOST_DEVICE explicit operator bool() const { return bool(mean); }
 };
 
+// Backward, the norm after a kernel may have left its last pass to it. The kernel is then given the
+// gradient of that norm's output.
+struct UnfinishedNorm {
+  Norm norm;
+  const double* moments = nullptr;
+  const void* input = nullptr;  // the norm's, laid out as that gradient
+
+  HOST_DEVICE explicit operator bool() const { return input != nullptr; }
+};
+
 struct HostedNorms {
   // The kernel sees input_activation(before(input)), and its input gradient is then that of
   // before(input). In inference, `after` comes between its bias and its activation.
   Norm before, after;
   Activation input_activation;
+  UnfinishedNorm unfinished;
 
   // What a norm imports in place of its first pass, as [3][channel]: forward of the output, and
   // backward of the input gradient. It is added up from `partials`, [partial][channel]. Backward,
@@ -35,7 +46,7 @@ struct HostedNorms {
   ShiftedSums<double>* partials = nullptr;
 
   // Whether there is more to do than to fold `after` into the weights.
-  HOST_DEVICE bool has_parts() const { return before || moments; }
+  HOST_DEVICE bool has_parts() const { return before || moments || unfinished; }
 };
 
 // Of a block's table of the norm before it, in shared memory.

@@ -70,13 +70,12 @@ class NormPrologue {
   DEVICE float centre(float x, int i) const { return x - mean_[i]; }
   DEVICE float normalize(float centred, int i) const { return fmaf(centred, scale_[i], bias_[i]); }
 
-  // Normalises and activates 16 bytes in place.
   template <Activation::Kind kKind>
-  DEVICE void apply(const Activation& activation, char* chunk) const {
+  DEVICE Pack<T, kCount> applied(const Activation& activation, const Pack<T, kCount>& pack) const {
     float z[kCount];
-    Pack<T, kCount>::load(chunk).to(z);
+    pack.to(z);
     UNROLL for (int i = 0; i < kCount; ++i) z[i] = normalize(centre(z[i], i), i);
-    activated<T, kKind>(activation, z).store(chunk);
+    return activated<T, kKind>(activation, z);
   }
 
  private:

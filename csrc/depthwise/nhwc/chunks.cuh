@@ -26,6 +26,13 @@ DEVICE void write_chunk(const Problem& p, T* to, int channel, const Pack<T, 8>& 
   }
 }
 
+// The next norm's input, which is laid out as the output's gradient.
+template <typename T>
+DEVICE const T* beside_gradient(const Problem& p, const T* gradient) {
+  return static_cast<const T*>(p.norms.unfinished.input) +
+         (gradient - static_cast<const T*>(p.grad_output.data));
+}
+
 // Calls `body` with the plan's alignment as a constant, so that one branch serves many copies.
 template <typename Body>
 DEVICE void with_alignment(const NhwcPlan& plan, Body body) {

@@ -6,10 +6,12 @@
 //
 // With kNormed, the kernels also do the work of the batch norms on either side. Forward, a thread
 // normalises the chunks that it copied, before the block sees them. Backward, it normalises its own
-// strip in registers, where it also needs the activation's slope.
+// strip in registers, where it also needs the activation's slope. There too it finishes the
+// next norm's gradient.
 #include "common/cuda/launch.cuh"
 #include "common/cuda/pipeline.cuh"
 #include "common/norm/epilogue.cuh"
+#include "common/norm/finish.cuh"
 #include "depthwise/kernels.h"
 #include "depthwise/nhwc/mosaic.cuh"
 #include "depthwise/walk/fma.cuh"
@@ -68,14 +70,19 @@ class RowLoader {
 
   DEVICE int row_bytes() const { return row_bytes_; }
 
-  DEVICE void load_step(char* shared) {
+  // With a `twin`, it copies the next norm's input to that place too.
+  DEVICE void load_step(char* shared, char* twin = nullptr) {
     with_alignment(plan_, [&]<typename Aligned>(Aligned) {
       UNROLL for (int row = 0; row < kScale; ++row, shared += row_bytes_, cursor_.advance()) {
         UNROLL for (int i = 0; i < kChunks; ++i) {
           const int place = (threadIdx.x + i * blockDim.x) * 16;
           if (i >= kWidth / kPixelsPerPass && place >= row_bytes_) break;
-          load_chunk<Aligned::value>(p_, shared + place, cursor_.start() + offsets_[i], channel_,
-                                     cursor_.is_inside() && offsets_[i] >= 0);
+          const T* const from = cursor_.start() + offsets_[i];
+          const bool exists = cursor_.is_inside() && offsets_[i] >= 0;
+          load_chunk<Aligned::value>(p_, shared + place, from, channel_, exists);
+          if (twin)
+            load_chunk<Aligned::value>(p_, twin + place, beside_gradient(p_, from), channel_,
+                                       exists);
         }
       }
     });
@@ -95,7 +102,9 @@ class RowLoader {
             UNROLL for (int i = 0; i < kChunks; ++i) {
               const int place = (threadIdx.x + i * blockDim.x) * 16;
               if (i >= kWidth / kPixelsPerPass && place >= row_bytes_) break;
-              if (offsets_[i] >= 0) norm.template apply<kKind>(activation, shared + place);
+              if (offsets_[i] < 0) continue;
+              const auto chunk = Pack<T, 16 / sizeof(T)>::load(shared + place);
+              norm.template applied<kKind>(activation, chunk).store(shared + place);
             }
           }
         });
@@ -160,15 +169,16 @@ class Strip {
   int offsets_[kPixels];
 };
 
-// Shared memory holds the filters, the norm's table and the ring.
+// Shared memory holds the filters, the norms' tables and the ring.
 template <int K, bool kNormed>
 struct Shared {
-  float* const norm;
+  float *const norm, *const next_norm;
   char* const ring;
 
   DEVICE explicit Shared(const NhwcPlan& plan)
       : norm(reinterpret_cast<float*>(shared_memory() + filter_bytes(plan.channels, K))),
-        ring(reinterpret_cast<char*>(norm) + kNormed * norm_bytes(plan.channels)) {}
+        next_norm(norm + norm_bytes(plan.channels) / sizeof(float)),
+        ring(reinterpret_cast<char*>(norm) + kNormed * 2 * norm_bytes(plan.channels)) {}
 
   // Returns the filter of the block's `channel`.
   template <typename T>
@@ -238,13 +248,15 @@ __global__ void __maxnreg__(NhwcFma(sizeof(T), K, S, true).registers)
   const MosaicBlock block(plan, plan.mosaic.strips * kColumns);
   const Shared<K, kNormed> shared(plan);
   const int steps = block.rows.size() + kLeadIn;
+  const bool finishes = kNormed && sizeof(T) == 2 && p.norms.unfinished;
 
   RowLoader<T, V, 1, kColumns, kLeadIn> grad_output(p, p.grad_output, plan, plan.source, block);
   RowLoader<T, V, S, S * kColumns, 0> input(p, p.input, plan, plan.target, block);
   Pipeline<kTile.kStages> ring(shared.ring, plan.stage_bytes, steps);
   int loaded = 0;
+  const int twin = plan.stage_bytes - grad_output.row_bytes();
   const auto load = [&](char* stage) {
-    grad_output.load_step(stage);
+    finishes ? grad_output.load_step(stage, stage + twin) : grad_output.load_step(stage);
     if (loaded++ >= kLeadIn && (kNormed || p.grad_weight)) {
       input.load_step(stage + grad_output.row_bytes());
     }
@@ -252,6 +264,15 @@ __global__ void __maxnreg__(NhwcFma(sizeof(T), K, S, true).registers)
   await_previous_kernel();
   ring.start(load);
   Strip<T, V, S, Walker::kInputs> strip(p, p.grad_input, plan, block);
+  unsigned has_gradient = 0;  // a bit for each column of the window
+  if (finishes) {
+    NormFinish<T, 1>::stage(p.norms.unfinished, p.channels, block.first_channel, plan.channels,
+                            shared.next_norm);
+    UNROLL for (int i = 0; i < Walker::kSpan; ++i) {
+      const MosaicIndex column = column_of(plan, plan.source, block, strip.index * kColumns + i);
+      has_gradient |= column.is_inside(plan.mosaic.across, plan.source.width) << i;
+    }
+  }
   Walker walker;
   walker.load_filter(shared.template fill<T>(p, plan, block, strip.channel));
   MomentsEpilogue<T, V> moments;
@@ -262,6 +283,15 @@ __global__ void __maxnreg__(NhwcFma(sizeof(T), K, S, true).registers)
     const char* stage = ring.next(load);
     auto& newest = walker.advance();
     strip.template read<kColumns>(stage, newest);
+    if (finishes &&
+        row_of(plan, plan.source, block, step).is_inside(plan.mosaic.down, plan.source.height)) {
+      const NormFinish<T, V> finish(shared.next_norm + strip.channel, plan.channels);
+      float y[Walker::kSpan * V];
+      strip.template read<kColumns>(stage + twin, y);
+      UNROLL for (int i = 0; i < Walker::kSpan * V; ++i) {
+        if (has_gradient >> i / V & 1) newest[i] = finish(newest[i], y[i], i % V);
+      }
+    }
     UNROLL for (float& value : newest) settle(value);
     if (step < kLeadIn) continue;
     if (p.grad_bias) walker.add_bias_gradient();
@@ -274,7 +304,8 @@ __global__ void __maxnreg__(NhwcFma(sizeof(T), K, S, true).registers)
         if constexpr (kNormed) {
           strip.template read<S * kColumns>(inputs, x);
           const NormPrologue<T, V> norm(shared.norm + strip.channel, plan.channels);
-          moments.add_gradients(p.norms.input_activation, norm, x, dx, strip.has_column());
+          if (p.norms.before)
+            moments.add_gradients(p.norms.input_activation, norm, x, dx, strip.has_column());
         }
         strip.write(dx);
       }
@@ -286,7 +317,7 @@ __global__ void __maxnreg__(NhwcFma(sizeof(T), K, S, true).registers)
   }
 
   if (kNormed || p.needs_parameter_gradients()) admit_next_kernel();
-  if constexpr (kNormed) {
+  if (kNormed && p.norms.moments) {
     moments.write(p.norms, p.channels, block.partial, block.first_channel, plan.channels,
                   shared.ring);
   }

@@ -22,7 +22,7 @@ constexpr int kNhwcFmaMostThreads = 256;
 // much if they do not share their 64-byte units of memory with other blocks.
 double cost_of_pieces(const WalkKey& p, int channels) {
   const int bytes = p.element_bytes, inputs = p.h.stride * p.w.stride;
-  const double moved = bytes * (1 + inputs * (1 + p.backward));
+  const double moved = bytes * (1 + p.finishes + inputs * (1 + p.backward));
   const double products =
       p.h.filter * p.w.filter * (1 + p.backward) + p.is_normed * kNormProducts * inputs;
   const bool is_tidy = channels >= p.channels || (channels | p.channels) * bytes % 64 == 0;
@@ -70,12 +70,14 @@ void consider_mosaics(Ranking<NhwcPlan>& best, NhwcPlan plan, const WalkKey& p, 
 NhwcPlan search_mma(const WalkKey& p) {
   using Tile = NhwcMma;
   const int set_bytes = Tile::set_bytes(p.backward);
-  const int stages =
-      (2 + Tile::kMostStages) * set_bytes <= p.limits.shared_per_block ? Tile::kMostStages : 1;
+  const int table_bytes = p.finishes * norm_bytes(Tile::kChannels);
+  const int stages = (2 + Tile::kMostStages) * set_bytes + table_bytes <= p.limits.shared_per_block
+                         ? Tile::kMostStages
+                         : 1;
   NhwcPlan block{{.kernel = Kernel::nhwc_mma,
                   .threads = Tile::kThreads,
                   .stages = stages,
-                  .shared_bytes = (2 + stages) * set_bytes,
+                  .shared_bytes = (2 + stages) * set_bytes + table_bytes,
                   .channels = Tile::kChannels}};
   block.mosaic.strips = kMmaStrips;
   Ranking<NhwcPlan> best(p.choice);
@@ -100,13 +102,14 @@ NhwcPlan search_fma(const WalkKey& p) {
       NhwcPlan block{{.kernel = Kernel::nhwc_fma,
                       .threads = strips * channels / tile.width,
                       .stages = tile.kStages,
-                      .stage_bytes = (pixels(walk.source) + p.backward * pixels(walk.target)) *
+                      .stage_bytes = ((1 + p.finishes) * pixels(walk.source) +
+                                      p.backward * pixels(walk.target)) *
                                      channels * bytes,
                       .channels = channels}};
       block.mosaic.strips = strips;
       const int parked = p.backward * block.threads * parked_pitch(tile.width, walk.filter) * 4;
       block.shared_bytes = filter_bytes(channels, walk.filter) +
-                           p.is_normed * norm_bytes(channels) +
+                           p.is_normed * 2 * norm_bytes(channels) +
                            std::max(block.stages * block.stage_bytes, parked);
       if (block.threads > kNhwcFmaMostThreads || block.shared_bytes > p.limits.shared_per_block) {
         break;
@@ -128,13 +131,14 @@ Plan plan_small_map(const Problem& p, const DeviceLimits& limits, int64_t) {
   };
   // Unaligned pixels are faster as a mosaic. The channel count decides that and not the addresses,
   // so that a graph's workspace also serves buffers that are less aligned than it assumed.
-  if (!layout.pixels || p.channels % 8 != 0 || !fits(p.h) || !fits(p.w) || p.is_normed() ||
+  if (!layout.pixels || p.channels % 8 != 0 || !fits(p.h) || !fits(p.w) ||
       !nhwc_uses_mma(size_of(p.dtype), p.h.filter, p.h.stride)) {
     return {};
   }
   const int images = kMmaStrips / ceil_div(p.w.input, kMmaColumns);
   const int splits = ceil_div(p.batch, images), groups = ceil_div(p.channels, Tile::kChannels);
-  const int shared_bytes = (1 + p.needs_parameter_gradients()) * p.h.input * Tile::kRowBytes;
+  const int shared_bytes = (1 + Tile::stages_input(p)) * p.h.input * Tile::kRowBytes +
+                           bool(p.norms.unfinished) * norm_bytes(Tile::kChannels);
 
   // The mosaic overlaps moving and computing. That wins over a block with no neighbour to take
   // turns with, and in a 5x5 backward unless padding adds half to the mosaic.

@@ -4,9 +4,14 @@
 // So there is no halo to fetch and no padding to walk over. A thread fetches 8 channels of one row
 // of a strip, and transposes them in place. A warp then walks down one channel and overwrites it
 // with the results, which leave the way they came.
+//
+// With kNormed, a warp applies the norm before as it reads its channel, and sums for a norm. A
+// thread finishes the next norm's gradient in what it fetched.
 #include "common/cuda/launch.cuh"
+#include "common/norm/finish.cuh"
 #include "depthwise/kernels.h"
 #include "depthwise/nhwc/chunks.cuh"
+#include "depthwise/nhwc/warp_norms.cuh"
 #include "depthwise/walk/mma.cuh"
 
 namespace torch_ext::depthwise {
@@ -66,6 +71,20 @@ class Mover {
       });
     });
     commit_copies();
+  }
+
+  DEVICE void finish(const float* table, char* rows) const {
+    const NormFinish<T, 8> finish(table + threadIdx.x % 2 * 8, Tile::kChannels);
+    for_each_row(rows, [&](int row, char* splits) {
+      Pack<T, 8> inputs[8] = {};
+      for_each_pixel(p_.grad_output, row, [&](auto, int i, const T* pixel) {
+        if (i < columns_) inputs[i] = Pack<T, 8>::load(beside_gradient(p_, pixel));
+      });
+      UNROLL for (int i = 0; i < 8; ++i) {
+        char* const chunk = splits + i * kSlotBytes;
+        if (i < columns_) finish(Pack<T, 8>::load(chunk), inputs[i]).store(chunk);
+      }
+    });
   }
 
   DEVICE void transpose(char* rows) const {
@@ -175,16 +194,33 @@ class Neighbours {
   const uint32_t after_, before_;
 };
 
-template <typename T, int K, bool kBackward>
+// Whether an element of a row is not padding.
+DEVICE bool is_present(const Problem& p, const NhwcPlan& plan, int strip, int column) {
+  const int in_block = strip & (plan.images - 1);
+  return Block(plan).first_image + in_block < p.batch && strip - in_block + column < p.w.input;
+}
+
+template <typename T, int K, bool kBackward, bool kNormed, Activation::Kind kKind>
 DEVICE void convolve(const Problem& p, const NhwcPlan& plan, ToeplitzConvolution<T, K> convolution,
-                     char* split, int octet, FiniteWatch& watch) {
+                     char* split, int octet, FiniteWatch& watch, WarpNorms<T>& norms) {
   const int lane = threadIdx.x % kWarp, height = p.h.input;
   const Neighbours neighbours(plan, lane % 4 < 2);
   char* words = split + pinned(chunk_offset(lane / 4, octet) + lane % 4 * 4);
+  RowWords masks;
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const int strip = 8 * i + lane / 4, column = lane % 4 * 2;
+    masks[i] = mask_of(is_present(p, plan, strip, column), is_present(p, plan, strip, column + 1));
+  }
+  const auto read = [&](const char* place, RowWords& row) {
+    UNROLL for (int i = 0; i < 2; ++i) row[i] =
+        *reinterpret_cast<const uint32_t*>(place + i * kSlotBytes / 2);
+  };
   float sums[4];
   const auto step = [&] {
-    const uint32_t left = *reinterpret_cast<uint32_t*>(words);
-    const uint32_t right = *reinterpret_cast<uint32_t*>(words + kSlotBytes / 2);
+    RowWords row;
+    read(words, row);
+    if (kNormed && !kBackward && p.norms.before) norms.template apply<kKind>(row, masks);
+    const auto [left, right] = row;
     convolution.step({left, right, neighbours.of_left(right), neighbours.of_right(left)}, sums);
     words += Tile::kRowBytes;
   };
@@ -192,43 +228,61 @@ DEVICE void convolve(const Problem& p, const NhwcPlan& plan, ToeplitzConvolution
 
   const auto finish_walk = [&](auto activates) {
     const auto store = [&] {
-      watch.see(sums);
+      char* const result = words - (K / 2 + 1) * Tile::kRowBytes;
+      const bool measures = kNormed && p.norms.moments;
+      if (!kNormed) watch.see(sums);
       if (activates) activate<float>(p.activation, sums);
-      UNROLL for (int i = 0; i < 2; ++i) {
-        char* result = words - (K / 2 + 1) * Tile::kRowBytes + i * kSlotBytes / 2;
-        Pack<T, 2>::from(sums + 2 * i).store(result);
+      if (measures && kBackward) {
+        RowWords input;
+        read(result - height * Tile::kRowBytes, input);
+        norms.template add_gradients<kKind>(input, masks, sums);
       }
+      const auto row = Pack<T, 4>::from(sums);
+      if (measures && !kBackward) norms.add_outputs(row.items, masks);
+      UNROLL for (int i = 0; i < 2; ++i) *
+          reinterpret_cast<uint32_t*>(result + i * kSlotBytes / 2) = row.items[i];
     };
 #pragma unroll(activates ? 1 : 2)
     for (int row = K / 2; row < height; ++row) step(), store();
-#pragma unroll(activates ? 1 : K / 2)
+#pragma unroll(activates || kNormed ? 1 : K / 2)
     for (int row = 0; row < K / 2; ++row) {
       convolution.step_over_zeros(sums), words += Tile::kRowBytes, store();
     }
   };
-  if (!kBackward && p.activation) return finish_walk(std::true_type{});
+  if (!kNormed && !kBackward && p.activation) return finish_walk(std::true_type{});
   finish_walk(std::false_type{});
 }
 
 // One load takes a row of the output gradient, and the row of the input half a filter further down.
 // The input lies just before the gradient, so rows beyond either can be read, and dropped.
-template <typename T, int K>
+template <typename T, int K, bool kNormed, Activation::Kind kKind>
 DEVICE void correlate(const Problem& p, const NhwcPlan& plan, const char* split, int octet,
-                      float* partial) {
+                      float* partial, const WarpNorms<T>& norms) {
   const int lane = threadIdx.x % kWarp, height = p.h.input;
   const Neighbours neighbours(plan, lane / 4 < 4);
   const int first_row = lane < 16 ? -(K / 2) : -height;
   const char* strip = split + pinned(chunk_offset(lane % 16, octet) + first_row * Tile::kRowBytes);
   ToeplitzCorrelation<T, K> correlation(kMmaStrips);
   uint32_t m[4];
+  RowWords masks;
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const int first = 8 * i + lane % 4 * 2;
+    masks[i] =
+        mask_of(is_present(p, plan, first, lane / 4), is_present(p, plan, first + 1, lane / 4));
+  }
   const auto load = [&] { load_matrices<true>(m, strip), strip += Tile::kRowBytes; };
+  const auto load_input = [&] {
+    load();
+    if (kNormed && p.norms.before)
+      norms.template apply<kKind>(reinterpret_cast<RowWords&>(m[2]), masks);
+  };
   const auto step = [&](uint32_t input_low, uint32_t input_high) {
     correlation.step({m[0], neighbours.of_left(m[1]), m[1], neighbours.of_right(m[0])}, input_low,
                      input_high, bool(p.grad_bias));
   };
-  UNROLL for (int row = 0; row < K / 2; ++row) load(), correlation.take_input(m[2], m[3]);
+  UNROLL for (int row = 0; row < K / 2; ++row) load_input(), correlation.take_input(m[2], m[3]);
 #pragma unroll 2
-  for (int row = K / 2; row < height; ++row) load(), step(m[2], m[3]);
+  for (int row = K / 2; row < height; ++row) load_input(), step(m[2], m[3]);
   UNROLL for (int row = 0; row < K / 2; ++row) load(), step(0, 0);
   correlation.write_partial(partial, -(K / 2));
 }
@@ -249,8 +303,8 @@ __device__ __noinline__ void mend_block(const Problem& p, const NhwcPlan& plan) 
   }
 }
 
-template <typename T, int K, bool kBackward>
-__global__ void __launch_bounds__(Tile::kThreads, 3)
+template <typename T, int K, bool kBackward, bool kNormed>
+__global__ void __launch_bounds__(Tile::kThreads, kBackward&& kNormed ? 2 : 3)
     nhwc_small_map_mma(const __grid_constant__ Problem p, const __grid_constant__ NhwcPlan plan) {
   const int warp = warp_index();
   const Block block(plan);
@@ -258,18 +312,26 @@ __global__ void __launch_bounds__(Tile::kThreads, 3)
   const bool convolves = !kBackward || p.grad_input;
   const bool correlates = kBackward && p.needs_parameter_gradients();
   char* const input = shared_memory();
-  char* const source = input + correlates * p.h.input * Tile::kRowBytes;
+  const bool stages_input = kNormed ? Tile::stages_input(p) : correlates;
+  char* const source = input + stages_input * p.h.input * Tile::kRowBytes;
 
   await_previous_kernel();
   WarpFilter<T, K, kBackward> filter(p, block.first_channel + warp);
   WarpFilter<T, K, kBackward> next_filter(p, block.first_channel + 8 + warp);
   mover.fetch(kBackward ? p.grad_output : p.input, source);
-  if (correlates) mover.fetch(p.input, input);
+  if (stages_input) mover.fetch(p.input, input);
   filter.prepare(p), next_filter.prepare(p);
-  correlates ? await_copies<1>() : await_copies<0>();
+  stages_input ? await_copies<1>() : await_copies<0>();
+  if (kNormed && kBackward && p.norms.unfinished) {
+    float* const table = reinterpret_cast<float*>(source + p.h.input * Tile::kRowBytes);
+    NormFinish<T, 1>::stage(p.norms.unfinished, p.channels, block.first_channel, Tile::kChannels,
+                            table);
+    __syncthreads();
+    mover.finish(table, source);
+  }
   mover.transpose(source);
   await_copies<0>();
-  if (correlates) mover.transpose(input);
+  if (stages_input) mover.transpose(input);
   __syncthreads();
 
   FiniteWatch watch;
@@ -278,17 +340,25 @@ __global__ void __launch_bounds__(Tile::kThreads, 3)
   for (int octet = 0; octet < 2; ++octet, filter = next_filter) {
     const int channel = block.first_channel + 8 * octet + warp;
     if (channel >= p.channels) break;
-    if (correlates) {
-      correlate<T, K>(p, plan, split, octet, p.partial_sums<float>(block.partial, channel));
-      __syncwarp();
-    }
-    if (convolves) convolve<T, K, kBackward>(p, plan, filter.convolution(), split, octet, watch);
+    WarpNorms<T> norms(p, channel, kNormed);
+    const auto walk = [&]<Activation::Kind kKind>(Activation) {
+      if (correlates) {
+        correlate<T, K, kNormed, kKind>(p, plan, split, octet,
+                                        p.partial_sums<float>(block.partial, channel), norms);
+        __syncwarp();
+      }
+      if (convolves)
+        convolve<T, K, kBackward, kNormed, kKind>(p, plan, filter.convolution(), split, octet,
+                                                  watch, norms);
+    };
+    with_known_kind(kNormed ? p.norms.input_activation : Activation{}, walk);
+    if (kNormed && p.norms.moments) norms.write(block.partial);
   }
   if (correlates) admit_next_kernel();
   if (!convolves) return;
   const bool needs_mending = watch.tripped_in_block();
   mover.write(kBackward ? p.grad_input : p.output, source);
-  if (needs_mending) mend_block<T, kBackward>(p, plan);
+  if (!kNormed && needs_mending) mend_block<T, kBackward>(p, plan);
 }
 
 }  // namespace
@@ -298,8 +368,11 @@ void run_nhwc_small_map_mma(const Problem& p, const Plan& chosen, const Device& 
   const Grid grid{plan.blocks, plan.threads, plan.shared_bytes, true};
   dispatch_dtype<2, 2>(p.dtype, [&]<typename T>(T) {
     dispatch_value<5, 7>(p.h.filter, [&]<typename K>(K) {
-      if (p.backward) return launch<nhwc_small_map_mma<T, K::value, true>>(device, grid, p, plan);
-      launch<nhwc_small_map_mma<T, K::value, false>>(device, grid, p, plan);
+      dispatch_value<false, true>(p.is_normed(), [&]<typename Normed>(Normed) {
+        constexpr bool kNormed = Normed::value;
+        p.backward ? launch<nhwc_small_map_mma<T, K::value, true, kNormed>>(device, grid, p, plan)
+                   : launch<nhwc_small_map_mma<T, K::value, false, kNormed>>(device, grid, p, plan);
+      });
     });
   });
 }

@@ -39,6 +39,11 @@ struct NhwcMma {
 struct SmallMapMma {
   static constexpr int kChannels = 16, kThreads = 256, kLongestSide = 2 * kMmaColumns;
   static constexpr int kRowBytes = kChannels * kMmaStrips * kMmaColumns * 2;
+
+  // Beside the output's gradient.
+  HOST_DEVICE static bool stages_input(const Problem& p) {
+    return p.backward && (p.needs_parameter_gradients() || p.norms.before);
+  }
 };
 
 // The batch laid out as one large picture, `across` images wide and `down` high. Neighbours share

@@ -60,7 +60,7 @@ struct WalkKey {
   int batch, channels;
   Axis h, w;
   int element_bytes;
-  bool backward, is_normed;
+  bool backward, is_normed, finishes;
   int64_t partial_bytes;
   Layout layout;
   DeviceLimits limits;
@@ -69,9 +69,18 @@ struct WalkKey {
   auto operator<=>(const WalkKey&) const = default;
 
   static WalkKey of(const Problem& p, const DeviceLimits& limits, int64_t choice) {
-    return {p.batch,          p.channels, p.h,           p.w,
-            size_of(p.dtype), p.backward, p.is_normed(), depthwise::partial_bytes(p),
-            Layout(p),        limits,     choice};
+    return {p.batch,
+            p.channels,
+            p.h,
+            p.w,
+            size_of(p.dtype),
+            p.backward,
+            p.is_normed(),
+            bool(p.norms.unfinished),
+            depthwise::partial_bytes(p),
+            Layout(p),
+            limits,
+            choice};
   }
 };
 

@@ -1,4 +1,4 @@
-// Every pass of the 1x1 convolution.
+// Every pass of a thin 1x1 convolution.
 //
 // A warp keeps to one slab of the wide side, with its weights and its norm in registers, and takes
 // tiles of 16 pixels in turn. Each thread copies its own wide packs ahead of time, and the block
@@ -6,12 +6,12 @@
 // in shared memory one tile later.
 #include "common/cuda/launch.cuh"
 #include "common/cuda/pipeline.cuh"
-#include "pointwise/slab.cuh"
+#include "pointwise/thin/weights.cuh"
 
 #include "common/norm/moments.h"
 #include "common/norm/prologue.cuh"
 
-namespace torch_ext::pointwise {
+namespace torch_ext::pointwise::thin {
 namespace {
 
 // The norm of a thread's channels, and its sums.
@@ -28,6 +28,8 @@ class WideSide {
       own = read_coefficients<T>(p.norms.before, finishes ? p.norms.moments : nullptr, p.wide,
                                  channel);
     }
+    // As in NormFinish.
+    if (kPass == Pass::narrow_gradient) own.offset = fmaf(-own.mean, own.slope, own.offset);
     UNROLL for (int i = 0; i < kChunk; ++i) {
       const auto of = [&](float value) {
         return __shfl_sync(kAllLanes, value, threadIdx.x % 4 * kChunk + i);
@@ -47,7 +49,8 @@ class WideSide {
       UNROLL for (int h = 0; h < 2; ++h) {
         float g[kChunk], y[kChunk];
         packs[h].to(g), Chunk<T>::from(product[h]).to(y);
-        UNROLL for (int i = 0; i < kChunk; ++i) g[i] = norm_[i].input_gradient(g[i], y[i]);
+        UNROLL for (int i = 0; i < kChunk; ++i) g[i] =
+            fmaf(g[i], norm_[i].scale, fmaf(y[i], norm_[i].slope, norm_[i].offset));
         packs[h] = Chunk<T>::from(g);
       }
     } else {
@@ -125,14 +128,15 @@ __global__ void __maxnreg__(registers_of(kPass, kDepth))
   const int block_pixels = tiling.groups * kTilePixels, jump = gridDim.x * block_pixels;
   const int first_pixel = blockIdx.x * block_pixels;
   const int rounds = ceil_div(p.pixels - first_pixel, jump);
-  const int own_row = group * kTilePixels + g;
+  const int own_pixel = group * kTilePixels + g;
+  const bool adds = kPass == Pass::narrow_gradient && p.addend;
   char* const scratch = shared_memory() + kStages * tiling.stage_bytes;
 
   int next_pixel = first_pixel;
   const auto load = [&](char* stage) {
     const int pixels = p.pixels - next_pixel;
     UNROLL for (int h = 0; h < 2 * kTraits.reads_wide; ++h) {
-      const int row = own_row + 8 * h;
+      const int row = own_pixel + 8 * h;
       copy_async<16>(
           stage + (h * blockDim.x + threadIdx.x) * 16,
           stepped(static_cast<const T*>(p.wide_source) + channel, 2 * p.wide, next_pixel + row),
@@ -143,10 +147,14 @@ __global__ void __maxnreg__(registers_of(kPass, kDepth))
          i += blockDim.x) {
       const int row = unsigned(i) / (kDepth / kChunk),
                 column = unsigned(i) % (kDepth / kChunk) * kChunk;
-      copy_async<16>(
-          stage + tiling.wide_bytes + row * kPitch + 2 * column,
-          stepped(static_cast<const T*>(p.narrow_source) + column, 2 * p.narrow, next_pixel + row),
-          row < pixels && column < p.narrow);
+      const auto copy = [&](const void* tensor, int place) {
+        copy_async<16>(
+            stage + place + row * kPitch + 2 * column,
+            stepped(static_cast<const T*>(tensor) + column, 2 * p.narrow, next_pixel + row),
+            row < pixels && column < p.narrow);
+      };
+      copy(p.narrow_source, tiling.wide_bytes);
+      if (adds) copy(p.addend, tiling.wide_bytes + tiling.narrow_bytes);
     }
     next_pixel += jump;
   };
@@ -157,7 +165,7 @@ __global__ void __maxnreg__(registers_of(kPass, kDepth))
            (round % 2 * tiling.warps() + of_warp) * kShares;
   };
   const auto write_narrow = [&](int round) {
-    const int pixel = first_pixel + round * jump + own_row;
+    const int pixel = first_pixel + round * jump + own_pixel;
 #pragma unroll 1
     for (int piece = slab_index; piece < kDepth / 8; piece += tiling.slabs) {
       const Pack<float, 4>* share =
@@ -180,10 +188,11 @@ __global__ void __maxnreg__(registers_of(kPass, kDepth))
   await_previous_kernel();
   pipeline.start(load);
   char* const table = scratch + first_channel * kPitch;
-  Slab<T, kDepth>::stage(p, first_channel, group, tiling.groups, table);
+  SlabWeights<T, kDepth>::stage(p, first_channel, group, tiling.groups, table);
   WideSide<T, kPass> wide_side(p, first_channel);
   __syncthreads();
-  Slab<T, kDepth> slab(table);
+  const SlabWeights<T, kDepth> weights(table);
+  SlabGradient<T, kDepth> gradient;
 
 #pragma unroll 1
   for (int round = 0; round < rounds; ++round) {
@@ -195,13 +204,15 @@ __global__ void __maxnreg__(registers_of(kPass, kDepth))
     UNROLL for (int h = 0; h < 2 * kTraits.reads_wide; ++h) {
       packs[h] = Chunk<T>::load(stage + (h * blockDim.x + threadIdx.x) * 16);
     }
-    if (kTraits.reads_narrow) slab.widen(narrow_rows, product);
+    if (kTraits.reads_narrow) weights.widen(narrow_rows, product);
     wide_side.process(packs, product, min(max(p.pixels - pixel, 0), kTilePixels));
 
-    UNROLL for (int h = 0; h < 2 * kTraits.writes_wide; ++h) {
+    const bool leaves_unfinished = kPass == Pass::sum_gradients && !p.finishes;
+    UNROLL for (int h = 0; h < 2 && (kTraits.writes_wide || leaves_unfinished); ++h) {
       const int row = pixel + 8 * h + g;
       if (row < p.pixels && channel < p.wide) {
-        store_chunk(stepped(static_cast<T*>(p.target) + channel, 2 * p.wide, row), packs[h]);
+        store_chunk(stepped(static_cast<T*>(p.target) + channel, 2 * p.wide, row),
+                    kTraits.writes_wide ? packs[h] : Chunk<T>::from(product[h]));
       }
     }
     if (kTraits.sums_for_weight) {
@@ -209,10 +220,18 @@ __global__ void __maxnreg__(registers_of(kPass, kDepth))
       UNROLL for (int h = 0; h < 2 && p.pixels - pixel < kTilePixels; ++h) {
         if (pixel + 8 * h + g >= p.pixels) packs[h] = {};
       }
-      slab.accumulate(packs, narrow_rows);
+      uint32_t transposed[2][4];
+      UNROLL for (int i = 0; i < 8; ++i) {
+        transposed[i / 4][i % 4] = transpose_matrix(packs[i / 2 % 2].items[i / 4 * 2 + i % 2]);
+      }
+      gradient.add(transposed, narrow_rows + own_row<kDepth>());
     }
     if (kTraits.writes_narrow) {
-      slab.narrow_into(packs, shares_of(round, warp));
+      weights.narrow_into(packs, shares_of(round, warp));
+      // The last warp has the least of the adding up to do.
+      if (adds && slab_index == tiling.slabs - 1) {
+        weights.add_rows(narrow_rows + tiling.narrow_bytes, shares_of(round, warp));
+      }
       if (round > 0) write_narrow(round - 1);
     }
   }
@@ -223,31 +242,11 @@ __global__ void __maxnreg__(registers_of(kPass, kDepth))
 
   const int64_t entry = int64_t(blockIdx.x * tiling.groups + group) * p.wide + first_channel;
   if (kTraits.sums_for_norm) wide_side.write_sums(p.norms.partials + entry, p.wide - first_channel);
-  if (kTraits.sums_for_weight) {
-    slab.write_gradient(p.partial_weights + entry * kDepth, p.wide - first_channel);
+  UNROLL for (int word = 0; word < 4 && kTraits.sums_for_weight; ++word) {
+    const int own = channel_of(word, g);
+    if (first_channel + own < p.wide)
+      gradient.write(word, p.partial_weights.data + (entry + own) * kDepth);
   }
-}
-
-constexpr int kSumWarps = 16;
-
-// A block takes a warp's width of weights, and its warps share out their partial sums.
-template <typename T>
-__global__ void __launch_bounds__(kSumWarps* kWarp)
-    add_partial_weights(const __grid_constant__ Problem p, int partials) {
-  __shared__ float parked[kSumWarps][kWarp];
-  const int lane = threadIdx.x % kWarp, index = blockIdx.x * kWarp + lane;
-  float sum = 0;
-  await_previous_kernel();
-  in_batches<16>(
-      threadIdx.x / kWarp, partials, kSumWarps,
-      [&](int i) { return p.partial_weights[int64_t(i) * p.wide * p.depth() + index]; },
-      [&](float one) { sum += one; });
-  parked[threadIdx.x / kWarp][lane] = sum;
-  __syncthreads();
-  if (threadIdx.x >= kWarp || index % p.depth() >= p.narrow) return;
-  for (int warp = 1; warp < kSumWarps; ++warp) sum += parked[warp][lane];
-  const View& view = p.grad_weight;
-  store_parameter<T>(view, view.offset(index / p.depth(), index % p.depth(), 0, 0), sum);
 }
 
 template <Pass kPass>
@@ -259,16 +258,13 @@ void run_pass(const Problem& p, const Device& device) {
     dispatch_value<16, 32, 48, 64>(p.depth(), [&]<typename Depth>(Depth) {
       launch<convolve<T, Depth::value, kPass>>(device, grid, p, tiling);
     });
-    if (kTraits.sums_for_norm) {
-      const double backward_count = p.backward ? p.pixels : 0;
-      finish_moments({p.norms.partials, p.norms.moments, tiling.partials(), p.wide, backward_count},
-                     device);
-    }
-    if (kTraits.sums_for_weight) {
-      const Grid sums{p.wide * p.depth() / kWarp, kSumWarps * kWarp, 0, true};
-      launch<add_partial_weights<T>>(device, sums, p, tiling.partials());
-    }
   });
+  if (kTraits.sums_for_norm) {
+    const double backward_count = p.backward ? p.pixels : 0;
+    finish_moments({p.norms.partials, p.norms.moments, tiling.partials(), p.wide, backward_count},
+                   device);
+  }
+  if (kTraits.sums_for_weight) add_partial_weights(p.partial_weights, p.grad_filter, device);
 }
 
 }  // namespace
@@ -277,7 +273,7 @@ void run(const Problem& p, const Device& device) {
   if (!p.backward) return (p.widens ? run_pass<Pass::widen> : run_pass<Pass::narrow>)(p, device);
   if (p.widens) return run_pass<Pass::narrow_gradient>(p, device);
   run_pass<Pass::sum_gradients>(p, device);
-  run_pass<Pass::wide_gradient>(p, device);
+  if (p.finishes) run_pass<Pass::wide_gradient>(p, device);
 }
 
-}  // namespace torch_ext::pointwise
+}  // namespace torch_ext::pointwise::thin

@@ -1,13 +1,9 @@
 #include "common/norm/arguments.h"
-#include "pointwise/tiling.h"
+#include "pointwise/thin/tiling.h"
 
 #ifdef USE_CUDA
-namespace torch_ext::pointwise {
+namespace torch_ext::pointwise::thin {
 namespace {
-
-using torch::headeronly::ScalarType;
-
-constexpr const char* kOp = "pointwise_conv2d";
 
 // Keeps the kernels' arithmetic on pixels within 32 bits.
 constexpr int64_t kSizeLimit = int64_t{1} << 30;
@@ -40,16 +36,11 @@ class Call {
     }
     p.pixels = input.numel() / input.sizes[1], p.narrow = narrow, p.wide = wide;
     output_sizes[1] = weight.sizes[0];
-    p.weight = as_wide_by_narrow(weight);
+    p.weight = weight.view();
+    if (!widens) std::swap(p.weight.n, p.weight.c);
     p.norms.before = measured_norm(input, wide, statistics, norm_weight, norm_bias);
     p.norms.input_activation = Activation::from_code(kOp, activation, negative_slope);
     (widens ? p.narrow_source : p.wide_source) = pixels_of(input, input_tensor);
-  }
-
-  View as_wide_by_narrow(const Argument& matrix) const {
-    View view = matrix.view();
-    if (!p.widens) std::swap(view.n, view.c);
-    return view;
   }
 
   const void* pixels_of(const Argument& image, const Tensor& tensor) {
@@ -70,15 +61,15 @@ class Call {
 
   void run() {
     const DeviceScope device(input);
-    const int64_t rows =
-        int64_t(make_tiling(p, summing_pass(p), device.limits).partials()) * p.wide;
-    const int64_t weight_bytes = p.backward ? rows * p.depth() * sizeof(float) : 0;
+    const int partials = make_tiling(p, summing_pass(p), device.limits).partials();
+    const int64_t sums = int64_t(partials) * p.wide;
+    p.partial_weights = {nullptr, p.backward ? partials : 0, p.wide, p.depth(), p.widens};
     const Tensor workspace =
-        input.allocate_bytes(rows * sizeof(ShiftedSums<double>) + weight_bytes);
+        input.allocate_bytes(sums * sizeof(ShiftedSums<double>) + p.partial_weights.bytes());
     p.norms.partials = static_cast<ShiftedSums<double>*>(workspace.data_ptr());
-    p.partial_weights = reinterpret_cast<float*>(p.norms.partials + rows);
+    p.partial_weights.data = reinterpret_cast<float*>(p.norms.partials + sums);
     last_kernel = p.widens ? "widening" : "narrowing";
-    pointwise::run(p, device);
+    thin::run(p, device);
   }
 
  private:
@@ -96,25 +87,29 @@ std::tuple<Tensor, Tensor> forward(Tensor input, Tensor weight, bool widens,
   return {output, moments};
 }
 
-// Returns the gradients of the input and the weight, through the norm if there is one; and if the
-// input is the wide side, that norm's moments. If it is not, they are given.
+// Returns the gradients of the input and the weight, through the norm if there is one and it
+// `finishes`; and if the input is the wide side, that norm's moments. If it is not, they are given.
 std::tuple<Tensor, Tensor, Tensor> backward(Tensor input, Tensor weight, bool widens,
                                             OptionalTensor statistics, OptionalTensor norm_weight,
                                             OptionalTensor norm_bias, int64_t activation,
                                             double negative_slope, Tensor grad_tensor,
-                                            OptionalTensor moments_tensor) {
+                                            OptionalTensor given, OptionalTensor addend_tensor,
+                                            bool finishes) {
   Call call(input, weight, widens, statistics, norm_weight, norm_bias, activation, negative_slope);
   Problem& p = call.p;
-  p.backward = true;
-  const Argument grad_output(kOp, "grad_output", grad_tensor),
-      given(kOp, "moments", moments_tensor);
+  p.backward = true, p.finishes = finishes;
+  const Argument grad_output(kOp, "grad_output", grad_tensor), addend(kOp, "addend", addend_tensor);
   grad_output.expect_like(call.input).expect_sizes(call.output_sizes);
-  given.expect_device_of(call.input).expect_dtype(ScalarType::Double).expect_sizes({1, 3, p.wide});
-  p.norms.moments = static_cast<double*>(given.expect_contiguous().data);
+  if (addend.expect_like(call.input).expect_sizes(call.input.sizes)) {
+    if (!widens) fail(kOp, "expected no gradient to add behind a norm, got one");
+    p.addend = call.pixels_of(addend, *addend_tensor);
+  }
+  p.norms.moments = given_moments(call.input, p.wide, given);
   (widens ? p.wide_source : p.narrow_source) = call.pixels_of(grad_output, grad_tensor);
   const Tensor grad_input = call.new_target(call.input.sizes), moments = call.new_moments(!widens);
   const Tensor grad_weight = call.weight.allocate_like();
-  p.grad_weight = call.as_wide_by_narrow(Argument(kOp, "grad_weight", grad_weight));
+  const int outputs = call.weight.sizes[0], inputs = call.weight.sizes[1];
+  p.grad_filter = {Argument(kOp, "grad_weight", grad_weight).view(), outputs, inputs, 1, 1, inputs};
   call.run();
   return {grad_input, grad_weight, moments};
 }
@@ -126,7 +121,7 @@ TORCH_EXT_KERNELS(library) {
   library.impl("_pointwise_backward", TORCH_BOX(&backward));
 }
 
-}  // namespace torch_ext::pointwise
+}  // namespace torch_ext::pointwise::thin
 #else
 STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::string shared =
@@ -134,7 +129,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       "Tensor? norm_bias, int activation, float negative_slope";
   library.def(("_pointwise_forward(" + shared + ") -> (Tensor, Tensor)").c_str());
   library.def(("_pointwise_backward(" + shared +
-               ", Tensor grad_output, Tensor? moments) -> (Tensor, Tensor, Tensor)")
+               ", Tensor grad_output, Tensor? moments, Tensor? addend=None, bool finishes=True) "
+               "-> (Tensor, Tensor, Tensor)")
                   .c_str());
 }
 #endif

@@ -3,19 +3,18 @@
 //
 //              forward                               backward
 //   widening   sums the next norm's moments          finishes that norm's gradient as it loads
-//   narrowing  applies the norm before as it loads   sums for that norm, and then finishes it
+//   narrowing  applies the norm before as it loads   sums for that norm, and may then finish it
 //
 // A wide tensor that follows from a narrow one is worked out again, and not read or written.
 #pragma once
 
-#include "common/device.h"
 #include "common/norm/hosted.h"
+#include "pointwise/filter.h"
 
-namespace torch_ext::pointwise {
+namespace torch_ext::pointwise::thin {
 
-// torch_ext/_ops/pointwise.py has the same limits. Both sides are multiples of kChunk.
-constexpr int kMostNarrow = 64, kMostWide = 256, kChunk = 8;
-constexpr int kSlab = 32, kTilePixels = 16;
+// torch_ext/_ops/pointwise_kernels.py has the same limits. Both sides are multiples of kChunk.
+constexpr int kMostNarrow = 64, kMostWide = 256;
 
 enum class Pass { widen, narrow_gradient, narrow, sum_gradients, wide_gradient };
 
@@ -39,12 +38,15 @@ struct Problem {
   int pixels, narrow, wide;
   const void *narrow_source, *wide_source;
   void* target;
-  View weight, grad_weight;  // as [wide][narrow]
+  View weight;  // as [wide][narrow]
+  Filter grad_filter;
+  const void* addend;  // to a widening's input gradient
+  bool finishes;       // a narrowing's input gradient, which is otherwise that of the norm's output
 
   // `before` is the norm on the wide side, wherever that is. A widening backward finishes it only
   // if it is there, and reads `moments`.
   HostedNorms norms;
-  float* partial_weights;  // [partial][wide][padded narrow]
+  PartialWeights partial_weights;  // [partial][wide][depth]
 
   // The narrow side as a whole number of steps of a product.
   HOST_DEVICE int depth() const { return round_up(narrow, 16); }
@@ -54,4 +56,4 @@ struct Problem {
 // Defined in the CUDA library only.
 void run(const Problem& problem, const Device& device);
 
-}  // namespace torch_ext::pointwise
+}  // namespace torch_ext::pointwise::thin

@@ -1,27 +1,24 @@
 // How a pass is spread over a GPU, and what a block keeps in shared memory.
 #pragma once
 
-#include "pointwise/problem.h"
+#include "pointwise/thin/problem.h"
 
-namespace torch_ext::pointwise {
+namespace torch_ext::pointwise::thin {
 
 constexpr int kMostWarps = kMostWide / kSlab;
 
 HOST_DEVICE constexpr int stages_of(int depth) { return depth > 48 ? 3 : 4; }
 
-// Of a row of the narrow side in shared memory. The padding spreads eight rows over all banks.
-HOST_DEVICE constexpr int pitch_of(int depth) { return 2 * depth + 16; }
-
 // A thread holds its slab's weights and its share of their gradient.
 HOST_DEVICE constexpr int registers_of(Pass pass, int depth) {
-  if (pass == Pass::narrow_gradient) return depth > 32 ? 255 : depth > 16 ? 168 : 128;
+  if (pass == Pass::narrow_gradient) return depth > 48 ? 255 : depth > 32 ? 168 : 128;
   return pass == Pass::sum_gradients && depth > 32 ? 200 : 128;
 }
 
 struct Tiling {
   int slabs, groups;  // of a block's warps: across the channels, and along the pixels
   int blocks;
-  int wide_bytes, stage_bytes, shared_bytes;
+  int wide_bytes, narrow_bytes, stage_bytes, shared_bytes;
 
   HOST_DEVICE int warps() const { return slabs * groups; }
   HOST_DEVICE int partials() const { return blocks * groups; }
@@ -34,7 +31,8 @@ inline Tiling make_tiling(const Problem& p, Pass pass, const DeviceLimits& limit
   Tiling t{.slabs = p.slabs(), .groups = std::min(kMostWarps / p.slabs(), kMostGroups)};
   for (;; --t.groups) {
     t.wide_bytes = traits.reads_wide * t.warps() * kTilePixels * kSlab * 2;
-    t.stage_bytes = t.wide_bytes + traits.reads_narrow * t.groups * kTilePixels * pitch_of(depth);
+    t.narrow_bytes = traits.reads_narrow * t.groups * kTilePixels * pitch_of(depth);
+    t.stage_bytes = t.wide_bytes + (p.addend ? 2 : 1) * t.narrow_bytes;
     // The weights pass through the place where two tiles' partial products will lie.
     const int weights = t.slabs * kSlab * pitch_of(depth);
     const int products = traits.writes_narrow * 2 * t.warps() * kTilePixels * depth * 4;
@@ -53,4 +51,4 @@ inline Pass summing_pass(const Problem& p) {
   return !p.backward ? Pass::widen : p.widens ? Pass::narrow_gradient : Pass::sum_gradients;
 }
 
-}  // namespace torch_ext::pointwise
+}  // namespace torch_ext::pointwise::thin

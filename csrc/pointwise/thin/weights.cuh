@@ -1,20 +1,13 @@
-// A warp's products with its slab: kSlab adjacent channels of the wide side.
-//
-// Lane 4 * g + t holds pixels g and g + 8 of a tile, and channels 8 * t to 8 * t + 7 of the slab:
-// two packs of 16 bytes. The order of a product's columns and of its inner index is free, so the
-// weights are permuted to make those packs the tensor cores' own fragments.
+// A slab's weights in a warp's registers, and its products with them.
 #pragma once
 
-#include "common/cuda/ptx.cuh"
-#include "pointwise/tiling.h"
+#include "pointwise/slab.cuh"
+#include "pointwise/thin/tiling.h"
 
-namespace torch_ext::pointwise {
-
-template <typename T>
-using Chunk = Pack<T, kChunk>;
+namespace torch_ext::pointwise::thin {
 
 template <typename T, int kDepth>
-class Slab {
+class SlabWeights {
  public:
   static constexpr int kSteps = kDepth / 16, kPitch = pitch_of(kDepth);
 
@@ -42,7 +35,8 @@ class Slab {
   }
 
   // What a pass does not use costs it no register.
-  DEVICE explicit Slab(const char* table) {
+  DEVICE explicit SlabWeights(const char* table) {
+    const int g = lane_pixel(), t = lane_chunk();
     const auto element = [&](int row, int column) -> uint32_t {
       return *reinterpret_cast<const uint16_t*>(table + row * kPitch + 2 * column);
     };
@@ -50,11 +44,10 @@ class Slab {
       UNROLL for (int i = 0; i < 8; ++i) {
         const int word = i / 2, half = i % 2;
         widening_[step][word][half] = *reinterpret_cast<const uint32_t*>(
-            table + channel_of(word, g()) * kPitch + 2 * (16 * step + 8 * half + 2 * t()));
+            table + channel_of(word, g) * kPitch + 2 * (16 * step + 8 * half + 2 * t));
 
         // A lane's results for a step are four adjacent narrow channels.
-        const int row = 8 * t() + 2 * (i % 4),
-                  column = 16 * step + g() / 2 * 4 + i / 4 * 2 + g() % 2;
+        const int row = 8 * t + 2 * (i % 4), column = 16 * step + g / 2 * 4 + i / 4 * 2 + g % 2;
         narrowing_[step][i / 4][i % 4 / 2][half] = element(row, column) | element(row + 1, column)
                                                                               << 16;
       }
@@ -66,7 +59,7 @@ class Slab {
     float sums[4][4] = {};
     UNROLL for (int step = 0; step < kSteps; ++step) {
       uint32_t a[4];
-      load_matrices<false>(a, own_row(rows) + 32 * step);
+      load_matrices<false>(a, rows + own_row<kDepth>() + 32 * step);
       UNROLL for (int word = 0; word < 4; ++word) {
         mma<T>(sums[word], a, widening_[step][word], sums[word]);
       }
@@ -91,49 +84,20 @@ class Slab {
     }
   }
 
-  // The weights' gradient += transpose(wide) * narrow.
-  DEVICE void accumulate(const Chunk<T> (&wide)[2], const char* rows) {
-    uint32_t a[2][4];
-    UNROLL for (int i = 0; i < 8; ++i) {
-      a[i / 4][i % 4] = transpose_matrix(wide[i / 2 % 2].items[i / 4 * 2 + i % 2]);
-    }
-    UNROLL for (int step = 0; step < kSteps; ++step) {
-      uint32_t b[4];
-      load_matrices<true>(b, own_row(rows) + 32 * step);
-      UNROLL for (int i = 0; i < 4; ++i) {
-        float (&sums)[4] = gradient_[i / 2][2 * step + i % 2];
-        mma<T>(sums, a[i / 2], {b[i % 2 * 2], b[i % 2 * 2 + 1]}, sums);
-      }
-    }
-  }
-
-  // Into [channel][kDepth], for the slab's first `channels`.
-  DEVICE void write_gradient(float* rows, int channels) const {
-    UNROLL for (int word = 0; word < 4; ++word) {
-      const int channel = channel_of(word, g());
-      if (channel >= channels) continue;
-      UNROLL for (int n = 0; n < 2 * kSteps; ++n) {
-        Pack<float, 2>::from(gradient_[word / 2][n] + word % 2 * 2)
-            .store(rows + channel * kDepth + 8 * n + 2 * t());
-      }
+  // Adds a tile's narrow rows to a share.
+  DEVICE static void add_rows(const char* rows, Pack<float, 4>* shares) {
+    UNROLL for (int i = 0; i < 2 * kSteps; ++i) {
+      float values[4];
+      Pack<T, 4>::load(rows + (i % 2 * 8 + lane_pixel()) * kPitch + i / 2 * 32 + 8 * lane_chunk())
+          .to(values);
+      Pack<float, 4>& share = shares[i * kWarp + threadIdx.x % kWarp];
+      UNROLL for (int j = 0; j < 4; ++j) values[j] += share.items[j];
+      share = Pack<float, 4>::from(values);
     }
   }
 
  private:
-  DEVICE static int g() { return threadIdx.x % kWarp / 4; }
-  DEVICE static int t() { return threadIdx.x % 4; }
-
-  // Of a column of the 8 x 8 matrix that one word of every lane's pack makes.
-  DEVICE static int channel_of(int word, int column) {
-    return column / 2 * 8 + 2 * word + column % 2;
-  }
-
-  DEVICE static const char* own_row(const char* rows) {
-    return rows + threadIdx.x % 16 * kPitch + threadIdx.x % kWarp / 16 * 16;
-  }
-
   uint32_t widening_[kSteps][4][2], narrowing_[kSteps][2][2][2];
-  float gradient_[2][2 * kSteps][4] = {};
 };
 
-}  // namespace torch_ext::pointwise
+}  // namespace torch_ext::pointwise::thin

@@ -8,4 +8,4 @@ def extend(matcher: Matcher, site: Site) -> None:
     reader = matcher.only_reader(site.nodes[-1]) if "activation" in site.hosts else None
     if reader and (activation := activation_of(reader)) and matcher.absorb(site, [reader]):
         site.changes |= {"activation": activation.name, "negative_slope": activation.negative_slope}
-        site.hosts -= {"activation", "residual", "epilogue"}
+        site.hosts -= {"activation", "residual", "epilogue", "excites"}

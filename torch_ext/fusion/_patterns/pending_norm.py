@@ -1,4 +1,4 @@
-"""norm -> step that applies it as it loads, and step -> norm that it measures or folds"""
+"""norm or gate -> step that applies it as it loads, and step -> norm that it measures or folds"""
 
 from torch_ext.fusion._matcher import Matcher, Site
 
@@ -9,10 +9,11 @@ def extend(matcher: Matcher, site: Site) -> None:
         return
     if not site.input.users.keys() <= set(site.nodes):
         return
-    # A residual is checked against the run's input, so no step before it may change the shape.
-    if site.sum and (site.sum.residual is site.input or before.before):
+    if site.sum and site.sum.residual is site.input:
         return
     is_prologue = "pending" in before.hosts and "prologue" in site.hosts
-    is_epilogue = "epilogue" in before.hosts and "pending" in site.hosts
-    if (is_prologue or is_epilogue) and matcher.can_join([*before.run, site]):
+    is_gated = "excites" in before.hosts and "excited" in site.hosts
+    own = site.sample.hosts() if "summing" in before.hosts else site.hosts
+    is_epilogue = "epilogue" in before.hosts and "pending" in own
+    if (is_prologue or is_gated or is_epilogue) and matcher.can_join([*before.run, site]):
         site.before = before

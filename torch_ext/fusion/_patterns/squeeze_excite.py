@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from torch_ext._ops.squeeze_excite import PARAMETERS, Excite
-from torch_ext.fusion._calls import activation_of, is_call, is_product, pixel_mean_of
+from torch_ext.fusion._calls import Window, activation_of, is_call, is_product, pixel_mean_of
 from torch_ext.fusion._matcher import Matcher, Site
 
 _GATES: dict[object, str] = {F.hardsigmoid: "hardsigmoid"}
@@ -27,7 +27,7 @@ def find(matcher: Matcher, mean: Node) -> None:
         return
     if not (is_product(product) and product.args in ((input, gate), (gate, input))):
         return
-    reduce, expand = (matcher.product_of(one, lambda *_: True) for one in (first, second))
+    reduce, expand = (matcher.product_of(one, _keeps_pixels) for one in (first, second))
     if reduce is None or expand is None or (reduce.input, expand.input) != (mean, nodes[-4]):
         return
     assert isinstance(input, Node)
@@ -38,6 +38,10 @@ def find(matcher: Matcher, mean: Node) -> None:
         site.changes |= {"hidden_activation": hidden.name, "hidden_slope": hidden.negative_slope}
     site.merged = [matcher.owners[mean]] if mean in matcher.owners else []
     matcher.add(site)
+
+
+def _keeps_pixels(window: Window) -> bool:
+    return window.is_pointwise and window.stride == 1
 
 
 def _is_squeeze(matcher: Matcher, node: Node) -> bool:

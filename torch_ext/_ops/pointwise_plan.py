@@ -1,0 +1,64 @@
+"""Chooses between our dense convolutions and cuDNN's with separate norms.
+
+Ours save passes over the images and cuDNN's multiply faster, so ours win with a small weight.
+"""
+
+import functools
+from typing import NamedTuple
+
+from torch_ext._ops import pointwise_kernels as kernels
+
+_MOST_THIN = 48  # channels on the narrow side, past which the tiled kernels are the faster of ours
+
+# A training step this small waits for the host, to which one run costs less than its parts.
+_TINY_IMAGES, _TINY_WEIGHT = 2**19, 2**18
+
+
+class Neighbours(NamedTuple):
+    norm_before: bool
+    gate_before: bool
+    norm_after: bool
+    trains: bool  # either norm does
+
+
+@functools.cache
+def is_thin(narrow: int, wide: int) -> bool:
+    return narrow <= _MOST_THIN and kernels.is_thin(narrow, wide)
+
+
+def beats_cudnn(
+    pixels: int, inputs: int, outputs: int, stride: int, beside: Neighbours, differentiates: bool
+) -> bool:
+    """`pixels` are the output's."""
+    if not beside.trains:
+        return beside.norm_after and not differentiates and _infers_faster(pixels, inputs, outputs)
+    narrow, wide = sorted((inputs, outputs))
+    if inputs <= kernels.MOST_STEM_CHANNELS:
+        return True
+    if pixels * wide < _TINY_IMAGES and narrow * wide <= _TINY_WEIGHT:
+        return True
+    if not _is_aligned(inputs, outputs):
+        return False
+    if stride > 1:
+        return wide <= 128
+    hosts_wide_side = beside.norm_before if outputs <= inputs else beside.norm_after
+    if hosts_wide_side and is_thin(narrow, wide):
+        return True
+
+    # The tiled kernels gain only on images that are too large for L2.
+    if narrow <= 64 and wide <= 256 and pixels * wide >= 2**26:
+        return True
+    most_outputs = 128 if beside.norm_before else 64 if beside.gate_before else 0
+    return outputs <= min(most_outputs, inputs // 4) and pixels * wide >= 2**24
+
+
+def _infers_faster(pixels: int, inputs: int, outputs: int) -> bool:
+    if inputs <= kernels.MOST_STEM_CHANNELS:
+        return True
+    # A block takes its input's channels in turn, so many of them need many blocks to hide that.
+    most_inputs = 768 if outputs <= 128 and pixels >= 2**16 else 256
+    return _is_aligned(inputs, outputs) and inputs <= most_inputs and outputs <= 1024
+
+
+def _is_aligned(inputs: int, outputs: int) -> bool:
+    return inputs % kernels.CHUNK == outputs % kernels.CHUNK == 0
