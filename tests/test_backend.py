@@ -125,7 +125,9 @@ def test_inference_under_autocast_with_every_size_dynamic(device):
         compiled(x)
         with kernel_ops() as called:
             torch.testing.assert_close(compiled(x), stock(x), rtol=0.02, atol=0.02)
-    assert called == {"_depthwise_normed_infer": 1, "_squeeze_excite_forward": 1}
+    gated = ["_squeeze_excite_gates", "_pointwise_tiled_infer"]
+    rest = gated if device == "cuda" else ["_squeeze_excite_forward"]
+    assert called == dict.fromkeys(["_depthwise_normed_infer", *rest], 1)
 
 
 def test_checkpointed_block(device):

@@ -40,16 +40,18 @@ class Pointwise(Step):
 
     prologue: Norm | None = dataclasses.field(default=None, init=False)
     widens: bool | None = dataclasses.field(default=None, init=False)  # if a thin kernel ran
-    measures = folds = is_gated = False
+    has_entered = measures = folds = is_gated = False
 
     def enter(self, input: Tensor, place: Place) -> Tensor | None:
         # An image of one pixel or one channel is in both formats, and its result may be in either.
-        is_ours = self.takes(input) and not input.is_contiguous() and self._pays(input, place)
-        return input if is_ours else None
+        self.has_entered = (
+            self.takes(input) and not input.is_contiguous() and self._pays(input, place)
+        )
+        return input if self.has_entered else None
 
     def takes(self, input: Tensor) -> bool:
         """Of its run's input, whose dtype and format it will get."""
-        return (
+        return self.has_entered or (
             input.dim() == 4
             and input.is_contiguous(memory_format=torch.channels_last)
             and input.numel() > 0
@@ -170,8 +172,6 @@ class Pointwise(Step):
 class Stem(Pointwise):
     """Of an image of a few channels that needs no gradient. Its run gets a padded copy of that."""
 
-    is_padded = False
-
     def enter(self, input: Tensor, place: Place) -> Tensor | None:
         if input.dim() != 4 or input.numel() == 0 or dispatch.needs_gradient(input):
             return None
@@ -184,12 +184,12 @@ class Stem(Pointwise):
         if not is_last or dispatch.in_func_transform() or not self._pays(input, place):
             return None
         window = self.weight.shape[2:], self.stride, self.padding
-        self.padding, self.is_padded = 0, True
+        self.padding, self.has_entered = 0, True
         padded: Tensor = kernels.stem_input(input.detach(), *window, dtype is torch.bfloat16)
         return padded
 
     def reference(self, input: Tensor) -> Tensor:
-        if self.is_padded:
+        if self.has_entered:
             input = input[:, : self.weight.size(1)].contiguous(memory_format=torch.channels_last)
         return super().reference(input)
 

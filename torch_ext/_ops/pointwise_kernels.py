@@ -70,6 +70,13 @@ def _fake_tiled_backward(input: Tensor, weight: Tensor, *others: Any) -> tuple[T
 def _fake_stem_input(
     image: Tensor, filter: Shape, stride: int, padding: int, is_bfloat: bool
 ) -> Tensor:
+    torch._check(
+        image.dim() == 4 and len(filter) == 2 and stride > 0,
+        lambda: (
+            f"torch_ext.{OP}: expected images, a filter and a stride, got "
+            f"{list(image.shape)}, {filter} and {stride}"
+        ),
+    )
     batch, _, height, width = output_sizes(image.shape, (0, 0, *filter), stride, padding)
     pixels = 1 if stride % 2 else 2  # in a chunk
     height = (height - 1) * stride + filter[0]

@@ -1,4 +1,4 @@
-// Every pass of a thin 1x1 convolution.
+// The passes of a thin 1x1 convolution that read its narrow side.
 //
 // A warp keeps to one slab of the wide side, with its weights and its norm in registers, and takes
 // tiles of 16 pixels in turn. Each thread copies its own wide packs ahead of time, and the block
@@ -96,7 +96,7 @@ class WideSide {
     float x[kChunk], z[kChunk];
     pack.to(x);
     UNROLL for (int i = 0; i < kChunk; ++i) z[i] = norm_[i].normalize(x[i]);
-    if (kPass != Pass::narrow) activate_backward<float, kIsCoarse<T>>(activation, z, g);
+    activate_backward<float, kIsCoarse<T>>(activation, z, g);
     if constexpr (kPass == Pass::wide_gradient) {
       UNROLL for (int i = 0; i < kChunk; ++i) g[i] = norm_[i].input_gradient(g[i], x[i]);
       pack = Chunk<T>::from(g);
@@ -143,8 +143,7 @@ __global__ void __maxnreg__(registers_of(kPass, kDepth))
           row < pixels && channel < p.wide);
     }
 #pragma unroll 1
-    for (int i = threadIdx.x; kTraits.reads_narrow && i < block_pixels * kDepth / kChunk;
-         i += blockDim.x) {
+    for (int i = threadIdx.x; i < block_pixels * kDepth / kChunk; i += blockDim.x) {
       const int row = unsigned(i) / (kDepth / kChunk),
                 column = unsigned(i) % (kDepth / kChunk) * kChunk;
       const auto copy = [&](const void* tensor, int place) {
@@ -204,7 +203,7 @@ __global__ void __maxnreg__(registers_of(kPass, kDepth))
     UNROLL for (int h = 0; h < 2 * kTraits.reads_wide; ++h) {
       packs[h] = Chunk<T>::load(stage + (h * blockDim.x + threadIdx.x) * 16);
     }
-    if (kTraits.reads_narrow) weights.widen(narrow_rows, product);
+    weights.widen(narrow_rows, product);
     wide_side.process(packs, product, min(max(p.pixels - pixel, 0), kTilePixels));
 
     const bool leaves_unfinished = kPass == Pass::sum_gradients && !p.finishes;
@@ -270,7 +269,7 @@ void run_pass(const Problem& p, const Device& device) {
 }  // namespace
 
 void run(const Problem& p, const Device& device) {
-  if (!p.backward) return (p.widens ? run_pass<Pass::widen> : run_pass<Pass::narrow>)(p, device);
+  if (!p.backward) return (p.widens ? run_pass<Pass::widen> : run_narrowing_forward)(p, device);
   if (p.widens) return run_pass<Pass::narrow_gradient>(p, device);
   run_pass<Pass::sum_gradients>(p, device);
   if (p.finishes) run_pass<Pass::wide_gradient>(p, device);

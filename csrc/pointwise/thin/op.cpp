@@ -61,6 +61,8 @@ class Call {
 
   void run() {
     const DeviceScope device(input);
+    last_kernel = p.widens ? "widening" : "narrowing";
+    if (!p.widens && !p.backward) return thin::run(p, device);
     const int partials = make_tiling(p, summing_pass(p), device.limits).partials();
     const int64_t sums = int64_t(partials) * p.wide;
     p.partial_weights = {nullptr, p.backward ? partials : 0, p.wide, p.depth(), p.widens};
@@ -68,7 +70,6 @@ class Call {
         input.allocate_bytes(sums * sizeof(ShiftedSums<double>) + p.partial_weights.bytes());
     p.norms.partials = static_cast<ShiftedSums<double>*>(workspace.data_ptr());
     p.partial_weights.data = reinterpret_cast<float*>(p.norms.partials + sums);
-    last_kernel = p.widens ? "widening" : "narrowing";
     thin::run(p, device);
   }
 
@@ -82,6 +83,7 @@ std::tuple<Tensor, Tensor> forward(Tensor input, Tensor weight, bool widens,
                                    OptionalTensor norm_bias, int64_t activation,
                                    double negative_slope) {
   Call call(input, weight, widens, statistics, norm_weight, norm_bias, activation, negative_slope);
+  if (!widens && !statistics) fail(kOp, "expected a norm before a narrowing, got none");
   const Tensor output = call.new_target(call.output_sizes), moments = call.new_moments(widens);
   call.run();
   return {output, moments};

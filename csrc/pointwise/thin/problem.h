@@ -16,17 +16,17 @@ namespace torch_ext::pointwise::thin {
 // torch_ext/_ops/pointwise_kernels.py has the same limits. Both sides are multiples of kChunk.
 constexpr int kMostNarrow = 64, kMostWide = 256;
 
-enum class Pass { widen, narrow_gradient, narrow, sum_gradients, wide_gradient };
+// All but a narrowing's forward, which has a kernel of its own.
+enum class Pass { widen, narrow_gradient, sum_gradients, wide_gradient };
 
 struct Traits {
-  bool reads_wide, reads_narrow, writes_wide, writes_narrow, sums_for_norm, sums_for_weight;
+  bool reads_wide, writes_wide, writes_narrow, sums_for_norm, sums_for_weight;
 };
 
 HOST_DEVICE constexpr Traits traits_of(Pass pass) {
   return {.reads_wide = pass != Pass::widen,
-          .reads_narrow = pass != Pass::narrow,
           .writes_wide = pass == Pass::widen || pass == Pass::wide_gradient,
-          .writes_narrow = pass == Pass::narrow || pass == Pass::narrow_gradient,
+          .writes_narrow = pass == Pass::narrow_gradient,
           .sums_for_norm = pass == Pass::widen || pass == Pass::sum_gradients,
           .sums_for_weight = pass == Pass::narrow_gradient || pass == Pass::sum_gradients};
 }
@@ -55,5 +55,6 @@ struct Problem {
 
 // Defined in the CUDA library only.
 void run(const Problem& problem, const Device& device);
+void run_narrowing_forward(const Problem& problem, const Device& device);
 
 }  // namespace torch_ext::pointwise::thin

@@ -31,7 +31,7 @@ inline Tiling make_tiling(const Problem& p, Pass pass, const DeviceLimits& limit
   Tiling t{.slabs = p.slabs(), .groups = std::min(kMostWarps / p.slabs(), kMostGroups)};
   for (;; --t.groups) {
     t.wide_bytes = traits.reads_wide * t.warps() * kTilePixels * kSlab * 2;
-    t.narrow_bytes = traits.reads_narrow * t.groups * kTilePixels * pitch_of(depth);
+    t.narrow_bytes = t.groups * kTilePixels * pitch_of(depth);
     t.stage_bytes = t.wide_bytes + (p.addend ? 2 : 1) * t.narrow_bytes;
     // The weights pass through the place where two tiles' partial products will lie.
     const int weights = t.slabs * kSlab * pitch_of(depth);
