@@ -374,6 +374,15 @@ def test_which_layers_beat_cudnn():
     )
 
 
+@pytest.mark.parametrize("converts", [False, True])
+def test_a_block_that_ran_in_fp32_fuses_once_it_runs_in_16_bits(converts, gpu):
+    block, x = block_and_input("torchvision", gpu)
+    torch_ext.accelerate(block)(x.float())
+    with torch.autocast(gpu, torch.bfloat16, enabled=not converts), kernel_ops() as called:
+        (block.bfloat16() if converts else block)(x)
+    assert products(called) == 2
+
+
 def test_second_derivatives_and_frozen_layers(gpu):
     stock, x = block_and_input("timm", gpu)
     stock.conv_pw.requires_grad_(False), stock.bn2.requires_grad_(False)

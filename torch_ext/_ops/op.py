@@ -106,6 +106,8 @@ class Step:
     is_stand_in = False  # for a stock call, whose dtypes and strides it must keep
     has_absorbed = False  # stock calls around it
     is_optional = False  # its run is cut around it for an input that it does not take
+    adds_gradient = False  # its backward takes the flow's `addend`, as it knows once it has run
+    kept: slice  # its part of what its run has saved
     why_left = "our kernels do not take this input here"
 
     def __init_subclass__(cls) -> None:
@@ -181,10 +183,6 @@ class Step:
         return False
 
     def applies_gate(self) -> bool:
-        return False
-
-    def adds_gradient(self) -> bool:
-        """Whether its backward takes the flow's `addend`."""
         return False
 
     def written(self) -> Tensors:

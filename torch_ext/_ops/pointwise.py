@@ -95,9 +95,6 @@ class Pointwise(Step):
     def applies_gate(self) -> bool:
         return self.stride == 1
 
-    def adds_gradient(self) -> bool:
-        return self.stride == 1
-
     def _is_thin(self, widens: bool) -> bool:
         outputs, inputs = self.weight.shape[:2]
         if widens:
@@ -109,7 +106,7 @@ class Pointwise(Step):
         self.prologue, norm = take_pending(flow)
         if gate is not None:
             norm, self.is_gated = gate.norm, True
-        self.activation_before = norm[3:]
+        self.activation_before, self.adds_gradient = norm[3:], self.stride == 1
         next_norm = _as_hosted(following)
         self.measures = next_norm is not None and next_norm.training
         if gate is None and self.prologue is None:

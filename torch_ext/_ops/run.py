@@ -61,7 +61,7 @@ def run(input: Tensor, steps: Sequence[Step], out: Tensor | None = None) -> Tens
         return out
     if dispatch.needs_gradient(input, *tensors):
         return _apply(steps, input, *tensors)
-    return _forward(input, steps, False)[0]
+    return _forward(input, steps, None)
 
 
 def _can_join(input: Tensor) -> bool:
@@ -74,28 +74,31 @@ def _can_join(input: Tensor) -> bool:
     )
 
 
-def _forward(
-    input: Tensor, steps: Sequence[Step], differentiates: bool
-) -> tuple[Tensor, list[Kept]]:
-    flow, kept, tell = Flow(input, differentiates), [], observer.get()
-    for step, following in itertools.zip_longest(steps, steps[1:]):
-        own = step.forward(flow, following)
-        kept += [own] * differentiates
-        del own
+def _forward(input: Tensor, steps: Sequence[Step], saved: list[Tensor | None] | None) -> Tensor:
+    """Appends what backward needs to `saved`, if there will be one."""
+    flow, tell, last = Flow(input, saved is not None), observer.get(), len(steps) - 1
+    for index, step in enumerate(steps):
+        following = steps[index + 1] if index < last else None
+        if saved is None:
+            step.forward(flow, following)
+        else:
+            start = len(saved)
+            saved += step.forward(flow, following)
+            step.kept = slice(start, len(saved))
         if tell:
             tell(step, flow.tensor)
-    return flow.tensor, kept
+    return flow.tensor
 
 
 class _Run(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, steps: Sequence[Step], input: Tensor, *tensors: Tensor | None) -> Tensor:
-        output, kept = _forward(input, steps, True)
-        ctx.steps, ctx.ends = steps, [*itertools.accumulate(map(len, kept), initial=0)]
-        # A residual that is the run's own input has its gradient added by the first step.
-        is_input = [tensor is input for tensor in tensors] if steps[0].adds_gradient() else ()
-        ctx.residual = 2 + is_input.index(True) if True in is_input else None
-        ctx.save_for_backward(*itertools.chain(*kept))
+        saved: list[Tensor | None] = []
+        output, ctx.steps = _forward(input, steps, saved), steps
+        ctx.save_for_backward(*saved)
+        if steps[0].adds_gradient:  # of a residual that is the run's own input
+            places = (place for place, tensor in enumerate(tensors, 2) if tensor is input)
+            ctx.residual = next(places, None)
         for step in steps:  # only what was saved may live on, where autograd can free or move it
             for name in step.differentiable:
                 setattr(step, name, None)
@@ -104,24 +107,23 @@ class _Run(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         steps, needs, saved = ctx.steps, ctx.needs_input_grad, ctx.saved_tensors
-        kept = [saved[start:end] for start, end in itertools.pairwise(ctx.ends)]
         is_batched = dispatch.in_func_transform() or is_legacy_batchedtensor(gradient)
         if torch.is_grad_enabled() or is_batched:
+            kept = [saved[step.kept] for step in steps]
             return None, *_stock_backward(steps, kept, needs[1:], gradient)
 
-        flow, end = Flow(gradient, False), len(needs)
+        flow, end, first_needed = Flow(gradient, False), len(needs), needs.index(True)
         found: list[Tensor | None] = [None] * end
-        for index in reversed(range(len(steps))):
-            start = end - len(steps[index].differentiable)
-            goes_on = True in needs[:start]
-            before = kept[index - 1] if index else ()
-            if not index and ctx.residual:
+        index = len(steps)
+        while index and first_needed < end:
+            index -= 1
+            step = steps[index]
+            start = end - len(step.differentiable)
+            if not index and step.adds_gradient and ctx.residual:
                 flow.addend, found[ctx.residual] = found[ctx.residual], None
-            found[start:end] = steps[index].backward(
-                flow, kept[index], (goes_on, *needs[start:end]), before
-            )
-            if not goes_on:
-                break
+            own_needs = first_needed < start, *needs[start:end]
+            before = saved[steps[index - 1].kept] if index else ()
+            found[start:end] = step.backward(flow, saved[step.kept], own_needs, before)
             end = start
         found[1] = flow.tensor if needs[1] else None
         return tuple(found)

@@ -104,13 +104,15 @@ def _fuse(graph: Graph, sites: Sequence[Site], example_of: ExampleOf) -> None:
 
 
 def _product_of(
-    example_of: ExampleOf, node: Node, is_wanted: Callable[[Window], bool]
+    example_of: ExampleOf, node: Node, is_wanted: Callable[[Window], bool], in_16_bits: bool = False
 ) -> Product | None:
     given = bind(node, _CONVOLUTION) if is_call(node, (torch.conv2d,)) else None
     if given is None:
         return None
     input, weight = node.args[0], example_of(given["weight"])
     if weight is None or example_of(input) is None or not covers(weight):
+        return None
+    if in_16_bits and getattr(example_of(node), "itemsize", 0) != 2:
         return None
     window = window_of(weight.shape, *(given[name] for name in list(_CONVOLUTION)[2:]))
     if not (window and isinstance(input, Node) and is_wanted(window)):

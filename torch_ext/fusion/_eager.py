@@ -205,8 +205,19 @@ def _product_facts(layer: torch.nn.Conv2d) -> tuple[Any, ...] | None:
     return weight.shape, layer.stride, layer.padding, layer.dilation, layer.groups, weight.device
 
 
+def _may_be_in_16_bits(guards: Guards, layer: Node) -> bool:
+    """A step that is sure to be left to stock would only cost host time."""
+    weight = layer.meta["value"].weight
+    if weight.itemsize == 2 or torch._C._is_any_autocast_enabled():
+        return True
+    guards.require("not {}()", torch._C._is_any_autocast_enabled)
+    if isinstance(found := guards.attribute(layer, "weight"), Node):
+        guards.require("{}.itemsize > 2", found)
+    return False
+
+
 def _product_of(
-    guards: Guards, node: Node, is_wanted: Callable[[_calls.Window], bool]
+    guards: Guards, node: Node, is_wanted: Callable[[_calls.Window], bool], in_16_bits: bool = False
 ) -> Product | None:
     layer, input = node.args if node.target is conv2d else (None, None)
     if not (isinstance(layer, Node) and isinstance(input, Node)):
@@ -215,6 +226,8 @@ def _product_of(
     facts = _product_facts(module)
     window = None if facts is None else _calls.window_of(*facts[:-1])
     if window is None or not is_wanted(window):
+        return None
+    if in_16_bits and not _may_be_in_16_bits(guards, layer):
         return None
     guards.require("{}({}) == {}", _product_facts, layer, facts)
     weight, bias = (guards.attribute(layer, name) for name in ("weight", "bias"))

@@ -1,7 +1,7 @@
 """What a fused run becomes in the graph of either front end."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ from torch_ext._ops.op import Place, Step
 from torch_ext._ops.run import observer
 from torch_ext.fusion._matcher import Site
 
-Changes = Iterable[tuple[str, object]]
+Changes = Sequence[tuple[str, object]]
 PlainSum = tuple[Tensor, bool, bool]  # a Sum, as a graph can hold it
 Run = Callable[[Tensor, Sequence[Step]], Tensor]
 
@@ -23,14 +23,19 @@ def arguments_for(run: Sequence[Site], source_of: Callable[[Site], object]) -> t
 
 
 def changed(step: Step, changes: Changes) -> Step:
-    for name, value in changes:
-        setattr(step, name, value)
-        step.has_absorbed = True
+    if changes:
+        vars(step).update(changes, has_absorbed=True)
     return step
 
 
 def run_fused(run: Run, input: Tensor, steps: Sequence[Step], sum: PlainSum | None) -> Tensor:
     """Cuts the run around each optional step that is left to stock."""
+    if len(steps) == 1 and not steps[0].is_optional:
+        return (
+            run(input, steps)
+            if sum is None
+            else _with_sum(run, input, steps, sum, _sizes_of(input))
+        )
     first, sizes = 0, _sizes_of(input)
     for index, step in enumerate(steps):
         after = steps[index + 1] if index + 1 < len(steps) else None

@@ -7,7 +7,7 @@ result within it may have a second reader.
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -37,8 +37,11 @@ class Product(NamedTuple):
     device: torch.device
 
 
-# Finds one in a node, if its window is wanted.
-ProductOf = Callable[[Node, Callable[[Window], bool]], Product | None]
+class ProductOf(Protocol):
+    def __call__(
+        self, node: Node, is_wanted: Callable[[Window], bool], in_16_bits: bool = False
+    ) -> Product | None:
+        """Finds one in a node, if its window is wanted."""
 
 
 @dataclass(eq=False)

@@ -30,7 +30,9 @@ def _add(matcher: Matcher, node: Node, may_be_stem: bool) -> None:
         )
         return fits and (window.is_pointwise or is_stem(window))
 
-    product = None if node in matcher.owners else matcher.product_of(node, is_wanted)
+    product = (
+        None if node in matcher.owners else matcher.product_of(node, is_wanted, in_16_bits=True)
+    )
     if product and product.bias is None and product.device.type == pointwise.DEVICE:
         window = product.window
         record = pointwise.Pointwise if window.is_pointwise else pointwise.Stem
