@@ -17,6 +17,7 @@ from torch_ext._ops import dispatch, pointwise_plan
 from torch_ext._ops import pointwise_kernels as kernels
 from torch_ext._ops.batch_norm import Norm, as_running, take_pending
 from torch_ext._ops.op import Fact, Flow, HostedNorm, Kept, Part, Place, Step, Tensors, Unfinished
+from torch_ext._ops.pointwise_plan import Neighbours
 
 DEVICE = "cuda"
 
@@ -43,10 +44,7 @@ class Pointwise(Step):
     has_entered = measures = folds = is_gated = False
 
     def enter(self, input: Tensor, place: Place) -> Tensor | None:
-        # An image of one pixel or one channel is in both formats, and its result may be in either.
-        self.has_entered = (
-            self.takes(input) and not input.is_contiguous() and self._pays(input, place)
-        )
+        self.has_entered = self.takes(input) and _is_only_last(input) and self._pays(input, place)
         return input if self.has_entered else None
 
     def takes(self, input: Tensor) -> bool:
@@ -71,10 +69,9 @@ class Pointwise(Step):
         first, second = _as_hosted(before), _as_hosted(after)
         trains = (first is not None and first.training) or (second is not None and second.training)
         is_gate = before is not None and not isinstance(before, Norm)
-        beside = first is not None, is_gate, second is not None, trains
-        find = (
-            _remembered_objection if type(input) is Tensor else _objection
-        )  # sizes may be symbols
+        beside = Neighbours(first is not None, is_gate, second is not None, trains)
+        # A compiler's sizes may be symbols, which have no hash.
+        find = _remembered_objection if type(input) is Tensor else _objection
         window = self.weight.shape, self.stride, self.padding
         if objection := find(sizes, *window, beside, torch.is_grad_enabled()):
             self.why_left = objection
@@ -141,15 +138,9 @@ class Pointwise(Step):
         else:
             flow.is_finished = self.prologue is not None and not self.prologue.can_defer
             norm = HostedNorm(after.statistics, after.weight) if self.widens else norm
+            rest = flow.tensor, after.moments, addend, flow.is_finished
             flow.tensor, grad_weight, moments = kernels.thin_backward(
-                input,
-                weight,
-                self.widens,
-                *norm,
-                flow.tensor,
-                after.moments,
-                addend,
-                flow.is_finished,
+                input, weight, self.widens, *norm, *rest
             )
         flow.moments = moments if self.prologue is not None else None
         return (grad_weight,)
@@ -175,10 +166,7 @@ class Stem(Pointwise):
         dtype = self._computes_in(input)
         if dtype is None or input.dtype not in (dtype, torch.float32):
             return None
-        is_last = (
-            input.is_contiguous(memory_format=torch.channels_last) and not input.is_contiguous()
-        )
-        if not is_last or dispatch.in_func_transform() or not self._pays(input, place):
+        if not _is_only_last(input) or dispatch.in_func_transform() or not self._pays(input, place):
             return None
         window = self.weight.shape[2:], self.stride, self.padding
         self.padding, self.has_entered = 0, True
@@ -197,6 +185,11 @@ class Stem(Pointwise):
         return _AFTER
 
 
+def _is_only_last(image: Tensor) -> bool:
+    """An image of one pixel or one channel is in both formats, and its result may be in either."""
+    return image.is_contiguous(memory_format=torch.channels_last) and not image.is_contiguous()
+
+
 def _as_hosted(step: Step | None) -> Norm | None:
     return step if isinstance(step, Norm) and step.group is None else None
 
@@ -206,24 +199,20 @@ def _objection(
     weight: Sequence[int],
     stride: int,
     padding: int,
-    beside: Sequence[bool],
+    beside: Neighbours,
     differentiates: bool,
 ) -> str | None:
     """Why a convolution is left to stock."""
     batch, outputs, height, width = kernels.output_sizes(sizes, weight, stride, padding)
-    pixels, padded = (
-        batch * height * width,
-        batch * (sizes[2] + 2 * padding) * (sizes[3] + 2 * padding + 1),
-    )
+    pixels = batch * height * width
+    padded = batch * (sizes[2] + 2 * padding) * (sizes[3] + 2 * padding + 1)
     if sizes[1] != weight[1] or height <= 0 or width <= 0:
         return Step.why_left
     most = kernels.MOST_ELEMENTS
     if padded * max(weight[1], kernels.CHUNK) > most or pixels * outputs > most:
         return "its images have 2^31 elements or more"
     work = dispatch.size_hint(pixels), weight[1], outputs, stride
-    is_faster = pointwise_plan.beats_cudnn(
-        *work, pointwise_plan.Neighbours(*beside), differentiates
-    )
+    is_faster = pointwise_plan.beats_cudnn(*work, beside, differentiates)
     return None if is_faster else "cuDNN is faster at this size"
 
 

@@ -33,7 +33,7 @@ def beats_cudnn(
     if not beside.trains:
         return beside.norm_after and not differentiates and _infers_faster(pixels, inputs, outputs)
     narrow, wide = sorted((inputs, outputs))
-    if inputs <= kernels.MOST_STEM_CHANNELS:
+    if _is_stem(inputs, outputs):
         return True
     if pixels * wide < _TINY_IMAGES and narrow * wide <= _TINY_WEIGHT:
         return True
@@ -53,11 +53,15 @@ def beats_cudnn(
 
 
 def _infers_faster(pixels: int, inputs: int, outputs: int) -> bool:
-    if inputs <= kernels.MOST_STEM_CHANNELS:
+    if _is_stem(inputs, outputs):
         return True
     # A block takes its input's channels in turn, so many of them need many blocks to hide that.
     most_inputs = 768 if outputs <= 128 and pixels >= 2**16 else 256
     return _is_aligned(inputs, outputs) and inputs <= most_inputs and outputs <= 1024
+
+
+def _is_stem(inputs: int, outputs: int) -> bool:
+    return inputs <= kernels.MOST_STEM_CHANNELS and outputs % kernels.CHUNK == 0
 
 
 def _is_aligned(inputs: int, outputs: int) -> bool:
