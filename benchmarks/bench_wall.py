@@ -25,12 +25,19 @@ class Job(NamedTuple):
     compiles: bool
 
 
+class Workspaces(NamedTuple):
+    """Bytes that cuBLAS has before anything is measured, and that count for a contender."""
+
+    usual: int  # in any training process
+    of_graphs: int
+
+
 def run_job(job: Job, turn: turns.Turns) -> report.Record:
     workload = job.workload
     record: report.Record = {"model": workload.model, "batch": workload.batch}
     with timing_on("cuda"):
         with turn.preparing():
-            shared = cublas_bytes()
+            usual = cublas_bytes()
             steps = {"stock": Step(workload, "eager"), "no graphs": Step(workload, "accelerate")}
             with turn.among_few():  # cuDNN chooses its kernels, for all contenders
                 for step in steps.values():
@@ -43,7 +50,9 @@ def run_job(job: Job, turn: turns.Turns) -> report.Record:
             torch.backends.cudnn.benchmark = False  # whose search would take longer than these do
             tiny = Step(dataclasses.replace(workload, batch=2), "eager")
             tiny()
+            before = allocated_bytes()
             check_replay(dataclasses.replace(workload, batch=8))
+            shared = Workspaces(usual, allocated_bytes() - before)
             torch.backends.cudnn.benchmark = True
             steps["ours"] = Step(workload, "accelerate", replays=True)
         with turn.alone():
@@ -53,12 +62,16 @@ def run_job(job: Job, turn: turns.Turns) -> report.Record:
     return report.show_progress(record)
 
 
+def allocated_bytes() -> int:
+    gc.collect()
+    return torch.cuda.memory_allocated()
+
+
 def cublas_bytes() -> int:
-    """Of the workspaces that any training process reserves, and that the contenders share here."""
     weight = torch.ones(16, 16, device="cuda", requires_grad=True)
     torch.addmm(weight[0], weight, weight).sum().backward()
     del weight
-    return torch.cuda.memory_allocated()
+    return allocated_bytes()
 
 
 def check_replay(workload: Workload) -> None:
@@ -75,9 +88,10 @@ def check_replay(workload: Workload) -> None:
         verify(str(workload), logits(ours, 5), logits(stock), logits(stock, autocasts=False))
 
 
-def time_in_turn(steps: dict[str, Step], tiny: Step, shared: int) -> report.Record:
-    without = steps["no graphs"].reserved_memory(steps["no graphs"].reserved_by_others() - shared)
-    others = steps["ours"].reserved_by_others() - shared
+def time_in_turn(steps: dict[str, Step], tiny: Step, shared: Workspaces) -> report.Record:
+    others = steps["no graphs"].reserved_by_others() - shared.usual
+    without = steps["no graphs"].reserved_memory(others)
+    others = steps["ours"].reserved_by_others() - shared.usual - shared.of_graphs
     start = steps["ours"].start()
     reserved = steps["ours"].reserved_memory(others)
     times: dict[str, list[float]] = {name: [] for name in (*steps, "stock at batch 2")}
