@@ -28,6 +28,8 @@ _WITH_CHILDREN = (
 )
 _ACTIVATED: frozenset[Part] = frozenset({"pending"})
 _BARE: frozenset[Part] = _ACTIVATED | {"residual", "activation"}
+# No pattern asks for "statistics". Guards compare parts, so it has a run matched again when its
+# norm starts to write its buffers.
 _MEASURING: dict[frozenset[Part], frozenset[Part]] = {
     parts: parts | {"statistics"} for parts in (_ACTIVATED, _BARE)
 }

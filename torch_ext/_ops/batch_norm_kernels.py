@@ -41,8 +41,9 @@ def _fake_forward(input: Tensor, *others: object) -> tuple[Tensor | None, ...]:
     )
 
 
-def fake_moments(input: Tensor, sets: int = 1) -> Tensor:
-    return input.new_empty((sets, 3, input.size(1)), dtype=torch.float64)
+def fake_moments(input: Tensor, sets: int = 1, channels: int | None = None) -> Tensor:
+    channels = input.size(1) if channels is None else channels
+    return input.new_empty((sets, 3, channels), dtype=torch.float64)
 
 
 def _fake_backward(

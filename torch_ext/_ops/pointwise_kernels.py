@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from torch_ext._ops import dispatch
+from torch_ext._ops.batch_norm_kernels import fake_moments
 from torch_ext._ops.layout import empty_in_format, empty_with_strides_of
 
 OP = "pointwise_conv2d"
@@ -36,25 +37,22 @@ def _fake_output(input: Tensor, weight: Tensor, stride: int = 1, *_: object) -> 
     return empty_in_format(input, output_sizes(input.shape, weight.shape, stride), True)
 
 
-def _fake_moments(like: Tensor, channels: int, is_wanted: bool) -> Tensor:
-    return like.new_empty((int(is_wanted), 3, channels), dtype=torch.float64)
-
-
 def _fake_thin_forward(
     input: Tensor, weight: Tensor, widens: bool, *_: object
 ) -> tuple[Tensor, Tensor]:
-    return _fake_output(input, weight), _fake_moments(input, weight.size(1 - widens), widens)
+    return _fake_output(input, weight), fake_moments(input, int(widens), weight.size(1 - widens))
 
 
 def _fake_thin_backward(
     input: Tensor, weight: Tensor, widens: bool, *_: object
 ) -> tuple[Tensor, ...]:
     gradients = empty_in_format(input, input.shape, True), empty_with_strides_of(weight)
-    return *gradients, _fake_moments(input, weight.size(1 - widens), not widens)
+    return *gradients, fake_moments(input, int(not widens), weight.size(1 - widens))
 
 
 def _fake_tiled_forward(input: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    return _fake_output(input, weight, *others), _fake_moments(input, weight.size(0), others[-1])
+    output = _fake_output(input, weight, *others)
+    return output, fake_moments(output, int(others[-1]))
 
 
 def _fake_tiled_backward(input: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
@@ -63,7 +61,7 @@ def _fake_tiled_backward(input: Tensor, weight: Tensor, *others: Any) -> tuple[T
     return (
         empty_in_format(input, input.shape, True) if needs_input else None,
         empty_with_strides_of(weight) if needs_weight else None,
-        _fake_moments(input, input.size(1), sums),
+        fake_moments(input, int(sums)),
     )
 
 

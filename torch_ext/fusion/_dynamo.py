@@ -19,9 +19,8 @@ from torch_ext.fusion._matcher import Matcher, Product, Site
 
 ExampleOf = Callable[[object], Tensor | None]
 Arguments = Sequence[tuple[str, object]]
-Source = tuple[
-    str, str, Arguments, bool
-]  # record, function, arguments, and whether that is stock's
+# The record, the function, its arguments, and whether that function is stock's.
+Source = tuple[str, str, Arguments, bool]
 Parts = Sequence[tuple[Source, _fused.Changes]]
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
