@@ -25,6 +25,7 @@ from tests.checks import (
     poisoned_allocations,
     results,
     short,
+    stock_ops,
 )
 from tests.layouts import LAYOUTS, channels_last
 from tests.recording import Calls, forward_and_backward
@@ -282,6 +283,39 @@ def test_a_block_is_one_node_that_adds_the_residuals_gradient(name, gpu):
     output.grad_fn.register_hook(lambda gradients, _: given.extend(gradients))
     output.backward(torch.ones_like(output))
     assert sum(one is not None and one.shape == x.shape for one in given) == 1
+
+
+RESIDUAL_BLOCKS = {
+    "bottleneck": lambda: timm.models.resnet.Bottleneck(512, 128, act_layer=nn.SiLU),
+    "grouped": lambda: timm.models.regnet.Bottleneck(512, 512, group_size=8, act_layer=nn.SiLU),
+    "linear": lambda: torchvision.models.mobilenetv2.InvertedResidual(512, 512, 1, 2),
+}
+
+
+@pytest.mark.parametrize("format", [torch.channels_last, torch.contiguous_format], ids=short)
+@pytest.mark.parametrize("name", RESIDUAL_BLOCKS)
+def test_a_block_carries_what_cudnn_multiplies(name, format, gpu):
+    stock = RESIDUAL_BLOCKS[name]().to(gpu, memory_format=format)
+    for layer in stock.modules():  # a rounding could move a value across ReLU6's kinks
+        for key, child in layer.named_children():
+            setattr(layer, key, nn.SiLU() if isinstance(child, nn.ReLU6) else child)
+    x, seed = (noise(4, 512, 16, 16, seed=i).to(gpu, memory_format=format) for i in (0, 1))
+
+    def step(model, dtype):
+        input, gradient = x.to(dtype, copy=True).requires_grad_(), seed.to(dtype, copy=True)
+        with torch.autocast(gpu, torch.bfloat16, enabled=dtype is torch.bfloat16):
+            output = model(input)
+        with stock_ops() as called:
+            found = torch.autograd.grad(output, [input, *model.parameters()], gradient)
+        assert torch.equal(gradient, seed.to(dtype)) and output.stride() == x.stride()
+        return [output, *found], called
+
+    exact, _ = step(copy.deepcopy(stock).double(), torch.float64)
+    found, called = step(torch_ext.accelerate(copy.deepcopy(stock)), torch.bfloat16)
+    assert_errs_as_stock(*map(by_name, (found, step(stock, torch.bfloat16)[0], exact)))
+    assert all(hasattr(node, "variable") for node, _ in found[0].grad_fn.next_functions if node)
+    in_the_product = format is torch.channels_last and name != "linear"
+    assert (called["addmm"], called["add"]) == (in_the_product, not in_the_product)
 
 
 @pytest.mark.parametrize("compiles", [False, True])

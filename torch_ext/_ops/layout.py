@@ -18,6 +18,11 @@ def is_channels_last(tensor: Tensor) -> bool:
     return False
 
 
+def is_only_last(image: Tensor) -> bool:
+    """An image of one pixel or one channel is in both formats, and its result may be in either."""
+    return image.is_contiguous(memory_format=torch.channels_last) and not image.is_contiguous()
+
+
 def empty_in_format(like: Tensor, sizes: Sequence[int], channels_last: bool) -> Tensor:
     if not channels_last:
         return like.new_empty(sizes)

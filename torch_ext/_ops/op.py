@@ -74,6 +74,7 @@ class Place(NamedTuple):
     sizes: Sequence[int]  # of its own input
     before: "Step | None"
     after: "Step | None"
+    residual: Tensor | None  # that the run ends by adding
 
 
 class Flow:
@@ -88,6 +89,7 @@ class Flow:
     unfinished: Unfinished | None = None  # likewise, backward
     moments: Tensor | None = None  # of `tensor`, for the norm that comes next
     addend: Tensor | None = None  # the gradient that came round a residual, for the first step
+    owns_addend = False  # nothing else holds it, so it can be added to in place
     is_finished = False
 
     def __init__(self, tensor: Tensor, differentiates: bool) -> None:
@@ -106,6 +108,7 @@ class Step:
     is_stand_in = False  # for a stock call, whose dtypes and strides it must keep
     has_absorbed = False  # stock calls around it
     is_optional = False  # its run is cut around it for an input that it does not take
+    is_stock = False  # its run only carries it, and a stock kernel does its work
     adds_gradient = False  # its backward takes the flow's `addend`, as it knows once it has run
     kept: slice  # its part of what its run has saved
     why_left = "our kernels do not take this input here"

@@ -1,71 +1,47 @@
 """Dense convolutions that host the norms beside them: 1x1 ones, and the stem of a network.
 
-They are only ever steps of a fused run on a GPU. Elsewhere cuDNN is as fast, and keeps the layer.
+They are only ever steps of a fused run on a GPU. Where cuDNN is faster, it keeps the layer.
 """
 
-import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from torch_ext._library import covers
-from torch_ext._ops import dispatch, pointwise_plan
+from torch_ext._ops import dispatch, layout, pointwise_plan
 from torch_ext._ops import pointwise_kernels as kernels
 from torch_ext._ops.batch_norm import Norm, as_running, take_pending
+from torch_ext._ops.dense import Dense
 from torch_ext._ops.op import Fact, Flow, HostedNorm, Kept, Part, Place, Step, Tensors, Unfinished
 from torch_ext._ops.pointwise_plan import Neighbours
 
 DEVICE = "cuda"
 
-_HALVES = torch.float16, torch.bfloat16
 _AFTER: frozenset[Part] = frozenset({"epilogue", "summing"})
 _BOTH_SIDES: frozenset[Part] = _AFTER | {"prologue", "excited"}
 _FINISHED = Unfinished()
 
 
-@dataclasses.dataclass(eq=False)
-class Pointwise(Step):
-    """A pattern fills in the fields of a blank step."""
-
-    weight: Any = None
-    stride: int = 1
-    padding: int = 0  # a stem's
-
+class Pointwise(Dense):
     name = kernels.OP
-    differentiable = ("weight",)
-    is_optional = True
+    why_left = Step.why_left
 
-    prologue: Norm | None = dataclasses.field(default=None, init=False)
-    widens: bool | None = dataclasses.field(default=None, init=False)  # if a thin kernel ran
-    has_entered = measures = folds = is_gated = False
+    prologue: Norm | None = None
+    widens: bool | None = None  # if a thin kernel ran
+    is_stock = measures = folds = is_gated = False
 
     def enter(self, input: Tensor, place: Place) -> Tensor | None:
-        self.has_entered = self.takes(input) and _is_only_last(input) and self._pays(input, place)
-        return input if self.has_entered else None
-
-    def takes(self, input: Tensor) -> bool:
-        """Of its run's input, whose dtype and format it will get."""
-        return self.has_entered or (
-            input.dim() == 4
-            and input.is_contiguous(memory_format=torch.channels_last)
-            and input.numel() > 0
-            and self._computes_in(input) is input.dtype
-        )
-
-    def _computes_in(self, input: Tensor) -> torch.dtype | None:
-        """None unless that is one of the kernels' dtypes, on a device that they cover."""
-        weight, lower = self.weight, dispatch.autocast_dtype(input)
-        dtype = lower or input.dtype
-        fits = weight.dtype is dtype or (lower is not None and weight.dtype is torch.float32)
-        is_ours = fits and dtype in _HALVES and input.device == weight.device and covers(input)
-        return dtype if is_ours else None
+        """Its run's input has the dtype and the format that it will get."""
+        is_image = input.dim() == 4 and input.numel() > 0 and layout.is_only_last(input)
+        if is_image and self.computes_in(input) is input.dtype and self._pays(input, place):
+            self.has_entered = True
+            return input
+        self.is_stock = True
+        return super().enter(input, place)
 
     def _pays(self, input: Tensor, place: Place) -> bool:
-        sizes, before, after = place
+        sizes, before, after, _ = place
         first, second = _as_hosted(before), _as_hosted(after)
         trains = (first is not None and first.training) or (second is not None and second.training)
         is_gate = before is not None and not isinstance(before, Norm)
@@ -77,20 +53,11 @@ class Pointwise(Step):
             self.why_left = objection
         return not objection
 
-    def result_sizes(self, sizes: Sequence[int]) -> Sequence[int]:
-        return kernels.output_sizes(sizes, self.weight.shape, self.stride, self.padding)
-
-    def reference(self, input: Tensor) -> Tensor:
-        return F.conv2d(input, self.weight, None, self.stride, self.padding)
-
-    def tensors(self) -> Tensors:
-        return (self.weight,)
-
     def applies_norm(self, input: Tensor, norm: Norm) -> bool:
-        return self.stride == 1 and not self._is_thin(widens=True)
+        return self.applies_gate() and not self._is_thin(widens=True)
 
     def applies_gate(self) -> bool:
-        return self.stride == 1
+        return self.stride == 1 and not self.is_stock
 
     def _is_thin(self, widens: bool) -> bool:
         outputs, inputs = self.weight.shape[:2]
@@ -99,6 +66,8 @@ class Pointwise(Step):
         return pointwise_plan.is_thin(outputs, inputs)
 
     def forward(self, flow: Flow, following: Step | None) -> Kept:
+        if self.is_stock:
+            return super().forward(flow, following)
         input, weight, gate, flow.gate = flow.tensor, self.weight, flow.gate, None
         self.prologue, norm = take_pending(flow)
         if gate is not None:
@@ -126,6 +95,8 @@ class Pointwise(Step):
         return input, weight, gates, *norm[:3]
 
     def backward(self, flow: Flow, kept: Kept, needs: Sequence[bool], before: Kept) -> Tensors:
+        if self.is_stock:
+            return super().backward(flow, kept, needs, before)
         input, weight, gates, *vectors = kept
         norm = HostedNorm._make((*vectors, *self.activation_before))
         after, addend = flow.unfinished or _FINISHED, flow.addend
@@ -163,10 +134,11 @@ class Stem(Pointwise):
     def enter(self, input: Tensor, place: Place) -> Tensor | None:
         if input.dim() != 4 or input.numel() == 0 or dispatch.needs_gradient(input):
             return None
-        dtype = self._computes_in(input)
+        dtype = self.computes_in(input)
         if dtype is None or input.dtype not in (dtype, torch.float32):
             return None
-        if not _is_only_last(input) or dispatch.in_func_transform() or not self._pays(input, place):
+        is_plain = layout.is_only_last(input) and not dispatch.in_func_transform()
+        if not (is_plain and self._pays(input, place)):
             return None
         window = self.weight.shape[2:], self.stride, self.padding
         self.padding, self.has_entered = 0, True
@@ -183,11 +155,6 @@ class Stem(Pointwise):
 
     def hosts(self) -> frozenset[Part]:
         return _AFTER
-
-
-def _is_only_last(image: Tensor) -> bool:
-    """An image of one pixel or one channel is in both formats, and its result may be in either."""
-    return image.is_contiguous(memory_format=torch.channels_last) and not image.is_contiguous()
 
 
 def _as_hosted(step: Step | None) -> Norm | None:

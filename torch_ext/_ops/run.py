@@ -86,7 +86,7 @@ def _forward(input: Tensor, steps: Sequence[Step], saved: list[Tensor | None] | 
             saved += step.forward(flow, following)
             step.kept = slice(start, len(saved))
         if tell:
-            tell(step, flow.tensor)
+            tell(step, None if step.is_stock else flow.tensor)
     return flow.tensor
 
 
@@ -119,8 +119,9 @@ class _Run(torch.autograd.Function):
             index -= 1
             step = steps[index]
             start = end - len(step.differentiable)
-            if not index and step.adds_gradient and ctx.residual:
+            if not index and step.adds_gradient and ctx.residual and needs[1]:
                 flow.addend, found[ctx.residual] = found[ctx.residual], None
+                flow.owns_addend = flow.addend is not gradient
             own_needs = first_needed < start, *needs[start:end]
             before = saved[steps[index - 1].kept] if index else ()
             found[start:end] = step.backward(flow, saved[step.kept], own_needs, before)

@@ -58,17 +58,18 @@ class Window(NamedTuple):
     filter: tuple[int, int]
     stride: int
     padding: int
+    groups: int
 
     @property
     def is_pointwise(self) -> bool:
-        return self.filter == (1, 1) and self.padding == 0
+        return self.filter == (1, 1) and self.padding == 0 and self.groups == 1
 
 
 def window_of(
     weight: Sequence[int], stride: object, padding: object, dilation: object, groups: object
 ) -> Window | None:
     """None for any other convolution, or one whose sizes may vary."""
-    if len(weight) != 4 or groups != 1 or not all(type(size) is int for size in weight):
+    if len(weight) != 4 or type(groups) is not int or not all(type(size) is int for size in weight):
         return None
     outputs, inputs, height, width = weight
     if padding == "valid" or (padding == "same" and height == width == 1):
@@ -76,7 +77,7 @@ def window_of(
     steps, sides = _for_both_axes(stride), _for_both_axes(padding)
     if steps is None or sides is None or steps < 1 or sides < 0 or _for_both_axes(dilation) != 1:
         return None
-    return Window(outputs, inputs, (height, width), steps, sides)
+    return Window(outputs, inputs, (height, width), steps, sides, groups)
 
 
 def _for_both_axes(size: object) -> int | None:

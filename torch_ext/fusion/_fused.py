@@ -36,11 +36,11 @@ def run_fused(run: Run, input: Tensor, steps: Sequence[Step], sum: PlainSum | No
             if sum is None
             else _with_sum(run, input, steps, sum, _sizes_of(input))
         )
-    first, sizes = 0, _sizes_of(input)
+    first, sizes, residual = 0, _sizes_of(input), None if sum is None else sum[0]
     for index, step in enumerate(steps):
         after = steps[index + 1] if index + 1 < len(steps) else None
         if step.is_optional:
-            place = Place(sizes, steps[index - 1] if index > first else None, after)
+            place = Place(sizes, steps[index - 1] if index > first else None, after, residual)
             entered = step.enter(input, place) if isinstance(input, Tensor) else None
             if entered is None:
                 input = step.reference(run(input, steps[first:index]) if index > first else input)

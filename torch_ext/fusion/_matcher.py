@@ -36,6 +36,11 @@ class Product(NamedTuple):
     window: Window
     device: torch.device
 
+    def fields(self) -> dict[str, object]:
+        """Of the step that stands for it."""
+        _, _, _, stride, padding, groups = self.window
+        return {"weight": self.weight, "stride": stride, "padding": padding, "groups": groups}
+
 
 class ProductOf(Protocol):
     def __call__(

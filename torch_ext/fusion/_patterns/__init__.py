@@ -12,13 +12,23 @@ from torch_ext.fusion._patterns import (
     pixel_mean,
     pointwise,
     residual,
+    residual_block,
     squeeze_excite,
 )
 
 _FINDERS = squeeze_excite, pixel_mean
 
 # Each is tried on every site before the next is on any.
-_PATTERNS = batch_counter, gated_conv, residual, activation, border, pointwise, pending_norm
+_PATTERNS = (
+    batch_counter,
+    gated_conv,
+    residual,
+    activation,
+    border,
+    pointwise,
+    pending_norm,
+    residual_block,
+)
 
 
 def match(matcher: Matcher) -> Sequence[Sequence[Site]]:

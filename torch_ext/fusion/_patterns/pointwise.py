@@ -20,7 +20,8 @@ def extend(matcher: Matcher, site: Site) -> None:
 def _add(matcher: Matcher, node: Node, may_be_stem: bool) -> None:
     def is_stem(window: Window) -> bool:
         is_small = max(window.filter) <= _MOST_STEM_FILTER and window.padding < min(window.filter)
-        return may_be_stem and window.inputs <= kernels.MOST_STEM_CHANNELS and is_small
+        has_few = window.groups == 1 and window.inputs <= kernels.MOST_STEM_CHANNELS
+        return may_be_stem and has_few and is_small
 
     def is_wanted(window: Window) -> bool:
         sides = window.inputs, window.outputs
@@ -34,7 +35,5 @@ def _add(matcher: Matcher, node: Node, may_be_stem: bool) -> None:
         None if node in matcher.owners else matcher.product_of(node, is_wanted, in_16_bits=True)
     )
     if product and product.bias is None and product.device.type == pointwise.DEVICE:
-        window = product.window
-        record = pointwise.Pointwise if window.is_pointwise else pointwise.Stem
-        changes = {"weight": product.weight, "stride": window.stride, "padding": window.padding}
-        matcher.add(Site(record(), None, product.input, [node], changes))
+        record = pointwise.Pointwise if product.window.is_pointwise else pointwise.Stem
+        matcher.add(Site(record(), None, product.input, [node], product.fields()))
