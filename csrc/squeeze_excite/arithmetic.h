@@ -28,40 +28,55 @@ struct Channel : Coefficients<V> {
   KERNEL_CODE V norm_sum(V g_times_s, V s) const { return gate * g_times_s + grad_mean * s; }
 };
 
-// Works out what a pass sums or stores for each element. Element i is of channel i % kChannels.
-template <Pass kPass, typename Scalar, bool kRough, bool kIsNormed = true, typename V, int kCount,
-          int kChannels>
-KERNEL_CODE void process(const Problem& p, const Channel<V> (&channels)[kChannels],
-                         const V (&x)[kCount], const V (&other)[kCount],
-                         V (&results)[sums_of(kPass)][kCount]) {
-  V a[kCount], slopes[kCount];
-  UNROLL for (int i = 0; i < kCount; ++i) {
-    a[i] = kIsNormed ? channels[i % kChannels].normalize(x[i]) : x[i], slopes[i] = V{} + 1;
-  }
-  if (kIsNormed && (kPass == Pass::sum_gradients || kPass == Pass::gradient)) {
-    activate_backward<Scalar, kRough>(p.norms.input_activation, a, slopes);
-  }
-  if (kIsNormed && kPass != Pass::gradient) activate<Scalar, kRough>(p.norms.input_activation, a);
+// What a pass sums or stores. Without kIsNormed, the norm's arithmetic and its sums are compiled
+// away.
+template <typename T, Pass kPass, bool kRough, bool kIsNormed>
+struct Work {
+  using Input = T;
+  using Other = T;
+  using Result = T;
+  using Scalar = Acc<T>;
+  template <typename V>
+  using Channel = squeeze_excite::Channel<V>;
+  static constexpr bool kReadsOther = kPass != Pass::pool, kWrites = !is_summing(kPass);
+  static constexpr int kSums = kPass == Pass::sum_gradients && kIsNormed ? kBackwardSums : !kWrites;
 
-  UNROLL for (int i = 0; i < kCount; ++i) {
-    const Channel<V>& channel = channels[i % kChannels];
-    if constexpr (kPass == Pass::pool) {
-      results[0][i] = a[i];
-    } else if constexpr (kPass == Pass::scale) {
-      results[0][i] = a[i] * channel.gate + other[i];
-    } else if constexpr (kPass == Pass::sum_gradients) {
-      const V s_xc = slopes[i] * (x[i] - channel.mean);
-      results[kGTimesA][i] = other[i] * a[i];
-      results[kGTimesS][i] = other[i] * slopes[i], results[kGTimesSXc][i] = other[i] * s_xc;
-      results[kS][i] = slopes[i], results[kSXc][i] = s_xc;
-    } else {
-      const V g = (other[i] * channel.gate + channel.grad_mean) * slopes[i];
-      results[0][i] = !kIsNormed      ? g
-                      : p.norm_trains ? channel.input_gradient(g, x[i])
-                                      : g * channel.scale;
+  // Element i is of channel i % kChannels.
+  template <typename V, int kCount, int kChannels>
+  KERNEL_CODE static void process(const Problem& p, const Channel<V> (&channels)[kChannels],
+                                  const V (&x)[kCount], const V (&other)[kCount],
+                                  V (&results)[kWrites + kSums][kCount]) {
+    V a[kCount], slopes[kCount];
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      a[i] = kIsNormed ? channels[i % kChannels].normalize(x[i]) : x[i], slopes[i] = V{} + 1;
     }
+    if (kIsNormed && (kPass == Pass::sum_gradients || kPass == Pass::gradient)) {
+      activate_backward<Scalar, kRough>(p.norms.input_activation, a, slopes);
+    }
+    if (kIsNormed && kPass != Pass::gradient) activate<Scalar, kRough>(p.norms.input_activation, a);
+
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      const Channel<V>& channel = channels[i % kChannels];
+      if constexpr (kPass == Pass::pool) {
+        results[0][i] = a[i];
+      } else if constexpr (kPass == Pass::scale) {
+        results[0][i] = a[i] * channel.gate + other[i];
+      } else if constexpr (kPass == Pass::sum_gradients) {
+        results[kGTimesA][i] = other[i] * a[i];
+        if constexpr (kIsNormed) {
+          const V s_xc = slopes[i] * (x[i] - channel.mean);
+          results[kGTimesS][i] = other[i] * slopes[i], results[kGTimesSXc][i] = other[i] * s_xc;
+          results[kS][i] = slopes[i], results[kSXc][i] = s_xc;
+        }
+      } else {
+        const V g = (other[i] * channel.gate + channel.grad_mean) * slopes[i];
+        results[0][i] = !kIsNormed      ? g
+                        : p.norm_trains ? channel.input_gradient(g, x[i])
+                                        : g * channel.scale;
+      }
+    }
+    if (kPass == Pass::scale) activate<Scalar, kRough>(p.activation, results[0]);
   }
-  if (kPass == Pass::scale) activate<Scalar, kRough>(p.activation, results[0]);
-}
+};
 
 }  // namespace torch_ext::squeeze_excite

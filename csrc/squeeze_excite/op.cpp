@@ -71,8 +71,9 @@ class Call {
 
   void run() {
     const DeviceScope device(input);
-    p.tiling = make_tiling(p, device.limits);
-    const Ints sizes{p.batch, p.tiling.parts, p.sum_count(), p.channels};
+    p.tiling = make_tiling(p, p.dtype, device.limits);
+    p.sum_count = p.backward && p.norms.before ? kBackwardSums : 1;
+    const Ints sizes{p.batch, p.tiling.parts, p.sum_count, p.channels};
     const Tensor sums = input.allocate(sizes, dense_strides(sizes), accumulator_of(p.dtype));
     p.sums = sums.data_ptr();
     last_kernel = !device.limits.is_gpu() ? "cpu" : p.channels_last ? "pixels" : "planes";

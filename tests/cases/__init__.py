@@ -4,9 +4,18 @@ CASES covers its options and kernels; TYPICAL is a few for the costlier tests; T
 that take numerical derivatives or compile.
 """
 
-from tests.cases import batch_norm, depthwise, glu, max_pool, pool, squeeze_excite
+from tests.cases import (
+    batch_norm,
+    depthwise,
+    glu,
+    layer_norm,
+    max_pool,
+    pool,
+    response_norm,
+    squeeze_excite,
+)
 
-OPERATORS = [depthwise, glu, batch_norm, pool, max_pool, squeeze_excite]
+OPERATORS = [depthwise, glu, batch_norm, pool, max_pool, squeeze_excite, layer_norm, response_norm]
 CASES, TYPICAL, TINY = (
     [case for operator in OPERATORS for case in getattr(operator, table)]
     for table in ("CASES", "TYPICAL", "TINY")

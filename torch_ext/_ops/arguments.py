@@ -26,5 +26,19 @@ def integers(op: str, name: str, value: Any, axes: int) -> tuple[int, ...]:
     raise TypeError(f"torch_ext.{op}: expected {name} to be {expected}, got {value!r}")
 
 
+def shape_of(op: str, name: str, value: Any) -> tuple[int, ...]:
+    if isinstance(value, Proxy):
+        return value  # type: ignore[return-value]
+    try:
+        return tuple(map(_integer, value if isinstance(value, (tuple, list)) else (value,)))
+    except TypeError:
+        raise TypeError(f"torch_ext.{op}: expected {name} to be integers, got {value!r}") from None
+
+
+def expect_number(op: str, name: str, value: object) -> None:
+    if type(value) is not float and not hasattr(value, "__float__"):
+        raise TypeError(f"torch_ext.{op}: expected {name} to be a number, got {value!r}")
+
+
 def _integer(value: Any) -> Any:
     return value if isinstance(value, (int, torch.SymInt, Proxy)) else operator.index(value)

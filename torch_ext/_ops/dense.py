@@ -12,13 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ext._library import covers
-from torch_ext._ops import dispatch, layout
+from torch_ext._ops import dispatch, layout, products
 from torch_ext._ops.op import Flow, Kept, Place, Step, Tensors
 from torch_ext._ops.pointwise_kernels import output_sizes
 
 HALVES = torch.float16, torch.bfloat16
-
-_convolution_backward = torch.ops.aten.convolution_backward.default.op
 
 
 @dataclasses.dataclass(eq=False)
@@ -83,10 +81,9 @@ class Dense(Step):
         (input, _, weight), gradient = kept, flow.tensor
         addend, flow.addend = flow.addend, None
         accumulates = flow.owns_addend and self._is_a_matrix_product(weight, gradient, addend)
-        window = (self.stride,) * 2, (self.padding,) * 2, (1, 1), False, (0, 0), self.groups
-        wanted = needs[0] and not accumulates, needs[1], False
-        flow.tensor, grad_weight, _ = _convolution_backward(
-            gradient, input, weight, None, *window, wanted
+        window = products.Window(self.stride, self.padding, self.groups)
+        flow.tensor, grad_weight = products.convolution_backward(
+            gradient, input, weight, window, needs[0] and not accumulates, needs[1]
         )
         if addend is not None and accumulates:
             _rows_of(addend).addmm_(_rows_of(gradient), weight.flatten(1))

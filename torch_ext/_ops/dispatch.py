@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
@@ -16,6 +18,11 @@ from torch_ext import _compile_cache, _library  # noqa: F401  (loading declares 
 _REGISTRY = torch.library.Library("torch_ext", "FRAGMENT")
 
 AUTOCAST_SOURCES = (torch.float32, torch.float16, torch.bfloat16)
+
+# As in csrc/common/dtype.h.
+DTYPE_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
+
+_ORDINARY = Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor
 
 _in_functorch: Callable[[], bool] = torch._C._are_functorch_transforms_active
 _is_compiling: Callable[[], bool] = torch.compiler.is_compiling
@@ -87,6 +94,16 @@ def _only_sets_the_device(tensors: Sequence[object]) -> bool:
     return all(isinstance(mode, DeviceContext) for mode in modes) and next(overriding, None) is None
 
 
+def are_ordinary(*tensors: Tensor | None) -> bool:
+    """Not sharded, quantized, nested or sparse, as those of a stock linear layer or norm may be."""
+    for one in tensors:
+        if one is not None and (
+            type(one) not in _ORDINARY or one.is_nested or one.layout is not torch.strided
+        ):
+            return False
+    return True
+
+
 def expect_tensors(op: str, **arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
@@ -134,6 +151,10 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     if device is not None and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return None
+
+
+def accumulator_of(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype is torch.float64 else torch.float32
 
 
 def zeros_for(like: Tensor, shape: Sequence[int] | None = None) -> Tensor:

@@ -17,7 +17,7 @@ Kept = Sequence[Any]  # tensors, and None for those that a step has not kept
 # A norm that can be either is "pending", and one that measures its batch has "statistics". A
 # "squeeze" is a mean over each image's pixels, and a "border" is zeros around the input. A
 # "summing" epilogue also takes the norm's residual. A step that "excites" can leave its gate to one
-# that is "excited".
+# that is "excited". One that "permutes" can move an image's channels last, and back.
 Part = Literal[
     "activation",
     "residual",
@@ -31,6 +31,7 @@ Part = Literal[
     "summing",
     "excites",
     "excited",
+    "permutes",
 ]
 
 RECORDS: dict[str, type["Step"]] = {}
@@ -68,6 +69,13 @@ class Gate(NamedTuple):
     norm: HostedNorm
 
 
+class Shift(NamedTuple):
+    """A product's bias, and the code of the curve after it."""
+
+    bias: Tensor
+    curve: int
+
+
 class Place(NamedTuple):
     """Of a step in its run."""
 
@@ -86,6 +94,8 @@ class Flow:
 
     pending: "Step | None" = None  # a norm that `tensor` has yet to go through
     gate: Gate | None = None  # likewise
+    shift: Shift | None = None  # likewise
+    grad_shift: Tensor | None = None  # backward, from the step that applied that
     unfinished: Unfinished | None = None  # likewise, backward
     moments: Tensor | None = None  # of `tensor`, for the norm that comes next
     addend: Tensor | None = None  # the gradient that came round a residual, for the first step
@@ -110,6 +120,10 @@ class Step:
     is_optional = False  # its run is cut around it for an input that it does not take
     is_stock = False  # its run only carries it, and a stock kernel does its work
     adds_gradient = False  # its backward takes the flow's `addend`, as it knows once it has run
+    follows_any_input = False  # it needs nothing of its run's input, in rank or in dtype
+    takes_shift = False  # from the flow
+    gives_last = False  # its result is a channels-last image, as it knows once it has entered
+    is_around = False  # its residual is its run's input before any cast, as it knows once checked
     kept: slice  # its part of what its run has saved
     why_left = "our kernels do not take this input here"
 
@@ -157,6 +171,10 @@ class Step:
         """
         raise NotImplementedError
 
+    def sum_of_gradients(self, around: Tensor, through: Tensor) -> Tensor:
+        """Of a step that `is_around`: its residual's and its run's input's, in the wider dtype."""
+        raise NotImplementedError
+
     def restore(self, kept: Kept, gradient: Tensor) -> Kept:
         """The input and `tensors()`. Zeros stand for one that was not kept, as it acts linearly."""
         return kept[: 1 + len(self.differentiable)]
@@ -178,8 +196,19 @@ class Step:
         return input if self.takes(input) else None
 
     def result_sizes(self, sizes: Sequence[int]) -> Sequence[int]:
-        """Of a step that others can follow, for a batch of images."""
+        """Of a step that others can follow: for a batch of images, unless it follows any input."""
         return sizes
+
+    def adds(self, input: Tensor, sizes: Sequence[int], residual: Tensor, in_place: bool) -> bool:
+        """Whether a step that hosts a residual takes this one. `sizes` are its own input's."""
+        return (
+            residual.shape == sizes
+            and residual.dtype is self.result_dtype(input)
+            and (
+                residual.stride() == input.stride()
+                or layout.is_channels_last(residual) == layout.is_channels_last(input)
+            )
+        )
 
     def applies_norm(self, input: Tensor, norm: Any) -> bool:
         """Whether a step that hosts a prologue can do so for this input."""

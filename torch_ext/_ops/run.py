@@ -27,7 +27,7 @@ def call(input: Tensor, step: Step, out: Tensor | None = None) -> Tensor:
 
 def run(input: Tensor, steps: Sequence[Step], out: Tensor | None = None) -> Tensor:
     """The ladder that every operator goes down. Only a lone step can have an `out`."""
-    if len(steps) > 1 and not _can_join(input):
+    if len(steps) > 1 and not _can_join(input, steps):
         for step in steps:
             input = run(input, (step,))
         return input
@@ -64,14 +64,14 @@ def run(input: Tensor, steps: Sequence[Step], out: Tensor | None = None) -> Tens
     return _forward(input, steps, None)
 
 
-def _can_join(input: Tensor) -> bool:
+def _can_join(input: Tensor, steps: Sequence[Step]) -> bool:
     """Whether every step will get a batch of images in this dtype, which is all that it checks."""
-    return (
-        isinstance(input, Tensor)
-        and input.dim() == 4
-        and input.numel() > 0
-        and (dispatch.autocast_dtype(input) in (None, input.dtype) or input.dtype is torch.float64)
-    )
+    if not isinstance(input, Tensor) or input.numel() == 0:
+        return False
+    if steps[-1].follows_any_input:
+        return input.dim() != steps[0].unbatched_rank
+    is_cast = dispatch.autocast_dtype(input) not in (None, input.dtype)
+    return input.dim() == 4 and (not is_cast or input.dtype is torch.float64)
 
 
 def _forward(input: Tensor, steps: Sequence[Step], saved: list[Tensor | None] | None) -> Tensor:
@@ -102,7 +102,7 @@ class _Run(torch.autograd.Function):
         for step in steps:  # only what was saved may live on, where autograd can free or move it
             for name in step.differentiable:
                 setattr(step, name, None)
-        return output
+        return output.detach() if output._is_view() else output  # so that it can change in place
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -127,6 +127,8 @@ class _Run(torch.autograd.Function):
             found[start:end] = step.backward(flow, saved[step.kept], own_needs, before)
             end = start
         found[1] = flow.tensor if needs[1] else None
+        if steps[-1].is_around and needs[1]:  # one pass, for a sum and the input's cast
+            found[1], found[-1] = None, steps[-1].sum_of_gradients(gradient, flow.tensor)
         return tuple(found)
 
 

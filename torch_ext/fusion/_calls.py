@@ -27,6 +27,9 @@ ACTIVATION_LAYERS: dict[type, str] = {
     torch.nn.Hardswish: "hardswish",
     torch.nn.GELU: "gelu",
 }
+PRODUCTS = operator.mul, torch.mul, "mul"
+SUMS = operator.add, torch.add, "add"
+RESHAPES = "view", "reshape", "unsqueeze", "permute", torch.permute, operator.getitem
 _PIXELS = (2, 3), (3, 2), (-2, -1), (-1, -2)
 
 
@@ -46,8 +49,24 @@ def is_call(node: Node, targets: Container[object]) -> bool:
 
 
 def is_product(node: Node) -> bool:
-    is_plain = len(node.args) == 2 and not node.kwargs
-    return is_plain and is_call(node, (operator.mul, torch.mul, "mul"))
+    return len(node.args) == 2 and not node.kwargs and is_call(node, PRODUCTS)
+
+
+def other_operand(node: Node, targets: Container[object], operand: Node) -> Any:
+    """Of a plain call with two operands, in either order; or None."""
+    if not is_call(node, targets) or len(node.args) != 2 or node.kwargs:
+        return None
+    others = [one for one in node.args if one is not operand]
+    return others[0] if len(others) == 1 else None
+
+
+def is_parameter(node: object) -> bool:
+    """Or a view of one."""
+    while isinstance(node, Node) and is_call(node, RESHAPES) and node.meta.get("is_plain", True):
+        node = node.args[0]
+    meta = node.meta if isinstance(node, Node) and node.op in ("placeholder", "get_attr") else {}
+    is_plain = meta.get("is_plain", True)
+    return is_plain and isinstance(meta.get("value", meta.get("example_value")), torch.nn.Parameter)
 
 
 class Window(NamedTuple):
@@ -55,10 +74,11 @@ class Window(NamedTuple):
 
     outputs: int
     inputs: int
-    filter: tuple[int, int]
-    stride: int
-    padding: int
-    groups: int
+    filter: tuple[int, int] = (1, 1)
+    stride: int = 1
+    padding: int = 0
+    groups: int = 1
+    is_linear: bool = False  # it is a linear layer's instead
 
     @property
     def is_pointwise(self) -> bool:
@@ -78,6 +98,11 @@ def window_of(
     if steps is None or sides is None or steps < 1 or sides < 0 or _for_both_axes(dilation) != 1:
         return None
     return Window(outputs, inputs, (height, width), steps, sides, groups)
+
+
+def linear_window_of(weight: Sequence[int]) -> Window | None:
+    is_matrix = len(weight) == 2 and all(type(size) is int for size in weight)
+    return Window(weight[0], weight[1], is_linear=True) if is_matrix else None
 
 
 def _for_both_axes(size: object) -> int | None:

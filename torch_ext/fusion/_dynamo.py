@@ -14,7 +14,7 @@ from torch_ext._ops import dispatch, layout
 from torch_ext._ops.op import RECORDS, Step, records_by_function
 from torch_ext._ops.run import run
 from torch_ext.fusion import _fused, _patterns
-from torch_ext.fusion._calls import Window, bind, is_call, window_of
+from torch_ext.fusion._calls import Window, bind, is_call, linear_window_of, window_of
 from torch_ext.fusion._matcher import Matcher, Product, Site
 
 ExampleOf = Callable[[object], Tensor | None]
@@ -39,6 +39,9 @@ _BLANK = _Call("", ())
 def rewrite(module: GraphModule, example_of: ExampleOf) -> dict[str, object]:
     """Changes the module, and the bodies of its checkpoints. Returns settings for Inductor."""
     modules = [one for one in module.modules() if isinstance(one, GraphModule)]
+    for one in modules:
+        _remove_idle_dropouts(one.graph)
+        one.recompile()
     found = [_sites_in(one.graph, example_of) for one in modules]
     convolved = (node for one in modules for node in one.graph.nodes if node.target is torch.conv2d)
     has_planes = any(_is_channels_first(example_of(node)) for node in convolved)
@@ -83,7 +86,7 @@ def _sites_in(graph: Graph, example_of: ExampleOf) -> list[Site]:
 def _fuse(graph: Graph, sites: Sequence[Site], example_of: ExampleOf) -> None:
     def is_left(steps: Sequence[Site]) -> bool:
         input = example_of(steps[0].input)
-        return len(steps) == 1 and input is not None and steps[0].sample.is_left_to_compiler(input)
+        return input is not None and _is_left([site.sample for site in steps], input)
 
     def call_for(steps: Sequence[Site]) -> tuple[object, ...]:
         def source_of(site: Site) -> object:
@@ -98,14 +101,32 @@ def _fuse(graph: Graph, sites: Sequence[Site], example_of: ExampleOf) -> None:
     matcher = Matcher(graph, sites, lambda node: is_call(node, _PURE), product_of)
     runs = _patterns.match(matcher)
     matcher.replace(
-        [one for one in runs if not (is_left(one) and one[0].sample.is_stand_in)], call_for
+        [one for one in runs if not (is_left(one) and all(s.sample.is_stand_in for s in one))],
+        call_for,
     )
 
 
+def _remove_idle_dropouts(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=F.dropout):
+        given = bind(node, {"p": 0.5, "training": True, "inplace": False})
+        if (
+            given
+            and type(given["p"]) in (int, float)
+            and (given["p"] == 0 or given["training"] is False)
+        ):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+
 def _product_of(
-    example_of: ExampleOf, node: Node, is_wanted: Callable[[Window], bool], in_16_bits: bool = False
+    example_of: ExampleOf,
+    node: Node,
+    is_wanted: Callable[[Window], bool],
+    in_16_bits: bool = False,
+    may_be_linear: bool = False,
 ) -> Product | None:
-    given = bind(node, _CONVOLUTION) if is_call(node, (torch.conv2d,)) else None
+    is_linear = may_be_linear and is_call(node, (F.linear,))
+    given = bind(node, _CONVOLUTION) if is_linear or is_call(node, (torch.conv2d,)) else None
     if given is None:
         return None
     input, weight = node.args[0], example_of(given["weight"])
@@ -113,7 +134,8 @@ def _product_of(
         return None
     if in_16_bits and getattr(example_of(node), "itemsize", 0) != 2:
         return None
-    window = window_of(weight.shape, *(given[name] for name in list(_CONVOLUTION)[2:]))
+    sizes = (given[name] for name in list(_CONVOLUTION)[2:])
+    window = linear_window_of(weight.shape) if is_linear else window_of(weight.shape, *sizes)
     if not (window and isinstance(input, Node) and is_wanted(window)):
         return None
     return Product(input, given["weight"], given["bias"], window, weight.device)
@@ -148,11 +170,18 @@ def fused_run(
     )
 
 
+def _is_left(steps: Sequence[Step], input: Tensor) -> bool:
+    """To Inductor: a lone step that it does better, or a transformer's norm and products."""
+    is_simple = len(steps) == 1 or all(step.follows_any_input for step in steps)
+    return is_simple and all(step.is_left_to_compiler(input) for step in steps)
+
+
 def _run(input: Tensor, steps: Sequence[Step]) -> Tensor:
     """A step may be alone only now, as those beside it were left to stock."""
-    step = steps[0]
-    if len(steps) == 1 and step.is_left_to_compiler(input):
-        return step.reference(step.check(input))
+    if _is_left(steps, input):
+        for step in steps:
+            input = step.reference(step.check(input))
+        return input
     return run(input, steps)
 
 

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from torch_ext._ops import dispatch, stand_in
 from torch_ext._ops.op import Step, records_by_function
-from torch_ext.fusion import _adapters, _calls, _fused, _patterns
+from torch_ext.fusion import _adapters, _calls, _drop_path, _fused, _patterns
 from torch_ext.fusion._matcher import Matcher, Product, Site
 from torch_ext.fusion._programs import Function
 from torch_ext.fusion._source import effects
@@ -55,6 +55,13 @@ def conv2d(layer: torch.nn.Conv2d, input: Tensor) -> Tensor:
     return F.conv2d(input, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)
 
 
+def linear(layer: torch.nn.Linear, input: Tensor) -> Tensor:
+    return F.linear(input, *dispatch.weight_and_bias(layer))
+
+
+_PRODUCTS: dict[type, object] = {torch.nn.Conv2d: conv2d, torch.nn.Linear: linear}
+
+
 class Fuser:
     """The reader's client for one graph."""
 
@@ -75,6 +82,12 @@ class Fuser:
             is_ours = isinstance(module, Layer) and effects.is_known_function(forward)
             if is_ours or self.is_served(module):
                 return self._read_step(reader, layer, input)
+        if _drop_path.may_be_drop_path(module):
+            return _read_drop_path(reader, layer, input)
+        if kind is torch.nn.Dropout and effects.is_known_function(forward):
+            guards.require("{}({}) is {}", _is_idle, layer, _is_idle(module))
+            if _is_idle(module):
+                return input
         helper = (
             guards.of_class(kind, "_conv_forward") if hasattr(kind, "_conv_forward") else forward
         )
@@ -84,8 +97,8 @@ class Fuser:
         if guards.children(layer) or "_conv_forward" in vars(module):
             return None
         guards.require("'_conv_forward' not in {}.__dict__", layer)
-        is_dense = kind is torch.nn.Conv2d and not stand_in.is_patched(kind)
-        return reader.emit_layer(conv2d if is_dense else "forward", layer, input)
+        is_dense = kind in _PRODUCTS and not stand_in.is_patched(kind)
+        return reader.emit_layer(_PRODUCTS[kind] if is_dense else "forward", layer, input)
 
     def read_call(
         self,
@@ -98,6 +111,10 @@ class Fuser:
         if function is _adapters.own_forward and reader.is_plain(arguments[1]):
             assert isinstance(arguments[0], Node)
             return self._read_step(reader, arguments[0], arguments[1])
+        if function is torch.permute and len(arguments) == 2 and not keywords:
+            return _read_permute(reader, callee, *arguments)
+        if type(function) is functools.partial and not function.args:
+            return _read_partial(reader, callee, arguments, keywords)
         if type(function) not in (FunctionType, BuiltinFunctionType) or not reader.is_plain(
             (*arguments, *keywords.values())
         ):
@@ -120,9 +137,8 @@ class Fuser:
         sites = [self._sites.pop(node) for node in reader.graph.nodes if node in self._sites]
         for site in self._sites.values():
             reader.guards.forget(site.source[0])
-        matcher = Matcher(
-            reader.graph, sites, _is_pure, functools.partial(_product_of, reader.guards)
-        )
+        product_of = functools.partial(_product_of, reader.guards)
+        matcher = Matcher(reader.graph, sites, _is_pure, product_of, reader.folded)
         runs = _patterns.match(matcher)
         self.review(matcher, rest)
 
@@ -183,6 +199,41 @@ class Fuser:
         return result
 
 
+def _is_idle(dropout: torch.nn.Dropout) -> bool:
+    """It then returns its very input."""
+    rate = dropout.p
+    return type(rate) in (int, float) and (rate == 0 or (0 < rate <= 1 and not dropout.training))
+
+
+def _read_drop_path(reader: Builder, layer: Node, input: object) -> object:
+    settings = _drop_path.settings_of(layer.meta["value"])
+    reader.guards.require("{}({}) == {}", _drop_path.settings_of, layer, settings)
+    drops = _drop_path.try_out(layer.meta["value"])
+    if drops is None:
+        return None
+    return reader.emit_layer(_drop_path.drop_path, layer, input) if drops else input
+
+
+def _read_permute(reader: Builder, callee: Node, input: object, dims: Any) -> Node | None:
+    """For an order that a layer keeps as a list."""
+    order = current(dims)
+    if type(order) is not list or any(type(dim) is not int for dim in order):
+        return None
+    reader.guards.require("tuple({}) == {}", dims, tuple(order))
+    return reader.emit(reader.guards.value_of(callee), input, tuple(order))
+
+
+def _read_partial(
+    reader: Builder, callee: Node, arguments: Sequence[object], keywords: Mapping[str, object]
+) -> object:
+    partial = callee.meta["value"]
+    if not effects.is_constant(tuple(partial.keywords.values())):
+        return None
+    reader.guards.value_of(callee)
+    reader.guards.require("{}.keywords == {}", callee, dict(partial.keywords))
+    return reader.call(reader.guards.held(partial.func), arguments, partial.keywords | keywords)
+
+
 def _step_for_call(record: type[Step], function: Any, *values: object) -> Step | None:
     given = dict(zip(record.functions[function], values, strict=True))
     step = record.from_call(function.__name__, given)
@@ -194,12 +245,14 @@ def _step_for_call(record: type[Step], function: Any, *values: object) -> Step |
 
 
 def _is_pure(node: Node) -> bool:
-    is_layer = node.target in (conv2d, "forward")
+    is_layer = node.target in (conv2d, linear, "forward")
     return is_layer and type(node.all_input_nodes[0].meta["value"]).__name__.startswith(_PURE)
 
 
-def _product_facts(layer: torch.nn.Conv2d) -> tuple[Any, ...] | None:
+def _product_facts(layer: Any) -> tuple[Any, ...] | None:
     weight = layer._parameters.get("weight")
+    if type(layer) is torch.nn.Linear:
+        return None if weight is None else (weight.shape, weight.device)
     if weight is None or layer.padding_mode != "zeros":
         return None
     return weight.shape, layer.stride, layer.padding, layer.dilation, layer.groups, weight.device
@@ -217,14 +270,20 @@ def _may_be_in_16_bits(guards: Guards, layer: Node) -> bool:
 
 
 def _product_of(
-    guards: Guards, node: Node, is_wanted: Callable[[_calls.Window], bool], in_16_bits: bool = False
+    guards: Guards,
+    node: Node,
+    is_wanted: Callable[[_calls.Window], bool],
+    in_16_bits: bool = False,
+    may_be_linear: bool = False,
 ) -> Product | None:
-    layer, input = node.args if node.target is conv2d else (None, None)
+    is_product = node.target is conv2d or (may_be_linear and node.target is linear)
+    layer, input = node.args if is_product else (None, None)
     if not (isinstance(layer, Node) and isinstance(input, Node)):
         return None
     module = layer.meta["value"]
     facts = _product_facts(module)
-    window = None if facts is None else _calls.window_of(*facts[:-1])
+    window_of: Any = _calls.window_of if node.target is conv2d else _calls.linear_window_of
+    window = None if facts is None else window_of(*facts[:-1])
     if window is None or not is_wanted(window):
         return None
     if in_16_bits and not _may_be_in_16_bits(guards, layer):

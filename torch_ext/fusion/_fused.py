@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from torch_ext._ops.activation import activation_code, stock_activation
-from torch_ext._ops.layout import is_channels_last
 from torch_ext._ops.op import Place, Step
 from torch_ext._ops.run import observer
 from torch_ext.fusion._matcher import Site
@@ -50,7 +49,7 @@ def run_fused(run: Run, input: Tensor, steps: Sequence[Step], sum: PlainSum | No
                 continue
             if entered is not input:
                 input, sizes = entered, entered.shape
-        if after is not None and len(sizes) == 4:
+        if after is not None and (len(sizes) == 4 or (sizes and step.follows_any_input)):
             sizes = step.result_sizes(sizes)
     if sum is not None:
         return _with_sum(run, input, steps[first:], sum, sizes)
@@ -58,29 +57,28 @@ def run_fused(run: Run, input: Tensor, steps: Sequence[Step], sum: PlainSum | No
 
 
 def _sizes_of(input: object) -> Sequence[int]:
-    return input.shape if isinstance(input, Tensor) else ()
+    return input.shape if isinstance(input, Tensor) and not input.is_nested else ()
 
 
 def _with_sum(
     run: Run, input: Tensor, steps: Sequence[Step], sum: PlainSum, sizes: Sequence[int]
 ) -> Tensor:
     """A residual that broadcasts, or differs in dtype or format, is added by stock."""
-    (residual, is_in_place, comes_second), step, fields = sum, steps[-1], vars(steps[-1])
+    (residual, is_in_place, comes_second), fields = sum, vars(steps[-1]) if steps else {}
     if (
-        type(residual) is type(input)
+        steps
+        and type(residual) is type(input)
         and isinstance(input, Tensor)
-        and (residual.shape, residual.device) == (sizes, input.device)
-        and residual.dtype is step.result_dtype(input)
-        and (
-            residual.stride() == input.stride()
-            or is_channels_last(residual) == is_channels_last(input)
-        )
+        and residual.device == input.device
+        and steps[-1].adds(input, sizes, residual, is_in_place)
     ):
         fields["residual"] = residual
         return run(input, steps)
-    activation, fields["activation"] = fields["activation"], None
-    output, add = run(input, steps), operator.iadd if is_in_place else operator.add
+    activation, fields["activation"] = fields.get("activation"), None
+    output = run(input, steps) if steps else input
+    add = operator.iadd if is_in_place else operator.add
     output = add(output, residual) if comes_second else add(residual, output)
-    return stock_activation(
-        output, activation_code(step.name, activation), fields["negative_slope"]
-    )
+    if activation is None:
+        return output  # type: ignore[no-any-return]
+    code = activation_code(steps[-1].name, activation)
+    return stock_activation(output, code, fields["negative_slope"])

@@ -4,7 +4,6 @@ A run takes the place of its last node. So each node before that must be able to
 result within it may have a second reader.
 """
 
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -14,11 +13,12 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from torch_ext._ops.op import Part, Step
-from torch_ext.fusion._calls import Window, activation_of, is_call
+from torch_ext.fusion._calls import RESHAPES, Window, activation_of, is_call
+from torch_ext.fusion._drop_path import drop_path
 from torch_ext.fusion._source.frame import unpack
 
 # Calls that only look at a tensor, or give views of it.
-_VIEWS = operator.getitem, getattr, slice, unpack, torch.chunk, "chunk", "item", "size", "dim"
+_VIEWS = *RESHAPES, getattr, slice, unpack, torch.chunk, "chunk", "item", "size", "dim"
 
 
 class Sum(NamedTuple):
@@ -28,7 +28,7 @@ class Sum(NamedTuple):
 
 
 class Product(NamedTuple):
-    """A dense convolution."""
+    """A dense convolution, or a linear layer."""
 
     input: Node
     weight: Node
@@ -38,13 +38,17 @@ class Product(NamedTuple):
 
     def fields(self) -> dict[str, object]:
         """Of the step that stands for it."""
-        _, _, _, stride, padding, groups = self.window
+        _, _, _, stride, padding, groups, _ = self.window
         return {"weight": self.weight, "stride": stride, "padding": padding, "groups": groups}
 
 
 class ProductOf(Protocol):
     def __call__(
-        self, node: Node, is_wanted: Callable[[Window], bool], in_16_bits: bool = False
+        self,
+        node: Node,
+        is_wanted: Callable[[Window], bool],
+        in_16_bits: bool = False,
+        may_be_linear: bool = False,
     ) -> Product | None:
         """Finds one in a node, if its window is wanted."""
 
@@ -80,15 +84,34 @@ class Matcher:
         sites: Sequence[Site],
         is_pure: Callable[[Node], bool],
         product_of: ProductOf,
+        constant: Callable[[Any], Any] = lambda value: value,
     ) -> None:
-        """`is_pure` says whether a node writes nothing but a new tensor."""
+        """`is_pure` says whether a node writes nothing but a new tensor. `constant` gives the value
+        of an argument that is a setting, and any other as it is."""
         self.graph, self.sites, self._is_pure = graph, list(sites), is_pure
-        self.product_of = product_of
+        self.product_of, self.constant = product_of, constant
         self.owners = {node: site for site in sites for node in site.nodes}
         self._places = {node: place for place, node in enumerate(graph.nodes)}
 
     def only_reader(self, node: Node) -> Node | None:
         return next(iter(node.users)) if len(node.users) == 1 else None
+
+    def site_before(self, site: Site) -> Site | None:
+        """The one whose result is this one's input, and is read by nothing else."""
+        before, node = self.owners.get(site.input), site.input
+        if (
+            before is None
+            or node is not before.nodes[-1]
+            or (site.sum and site.sum.residual is node)
+        ):
+            return None
+        return before if node.users.keys() <= set(site.nodes) else None
+
+    def permutation_of(self, node: Node) -> object:
+        if not is_call(node, (torch.permute, "permute")) or node.kwargs:
+            return None
+        dims = node.args[1] if len(node.args) == 2 else node.args[1:]
+        return self.constant(tuple(dims) if isinstance(dims, list) else dims)
 
     def is_fresh(self, node: Node) -> bool:
         """Whether a change in place to its result could be seen by no one but its one reader."""
@@ -146,6 +169,8 @@ class Matcher:
     def _is_harmless(self, node: Node, sites: Sequence[Site]) -> bool:
         """Whether it changes nothing that the sites read, and reads nothing that they change."""
         if _reads(node, {id(buffer) for site in sites for buffer in site.sample.written()}):
+            return False
+        if node.target is drop_path:  # random numbers must be drawn in their order
             return False
         if (other := self.owners.get(node)) is not None:
             return not any(_conflict(other.sample, site.sample) for site in sites)

@@ -29,7 +29,7 @@ _PADS = {
 def revert(model: Model) -> Model:
     """Undoes `accelerate` in place, and returns the model, which then needs nothing of ours.
 
-    A layer that was built from `torch_ext.nn` with an activation, causal padding or a gate becomes
+    A layer that was built from `torch_ext.nn` and that `torch.nn` has no match for becomes
     a `Sequential` of stock layers, which lengthens its state-dict keys.
     """
     for module in list(expect_model("revert", model).modules()):
@@ -56,6 +56,16 @@ def _revert_module(module: Any) -> None:
         module._modules.clear()
         module.__class__ = torch.nn.Sequential
         module.append(_excitation(layers_in_order, own.pop("gate")).train(module.training))
+    elif issubclass(kind, (nn.LayerNorm, nn.RMSNorm)) and (dim := own.pop("dim")) is not None:
+        count = len(module.normalized_shape)
+        places = tuple(range(dim, dim + count)), tuple(range(-count, 0))
+        _surround(module, [_move(*places)], [_move(*places[::-1])])
+    elif issubclass(kind, nn.GlobalResponseNorm):
+        response = _response(
+            module._parameters.pop("weight"), module._parameters.pop("bias"), own.pop("eps")
+        )
+        module.__class__ = torch.nn.Sequential
+        module.append(response.train(module.training))
     elif issubclass(kind, nn.DepthwiseConv2dGLU):
         names = "input_activation", "gate", "interleaved", "negative_slope"
         activation, gate, interleaved, slope = (own.pop(name) for name in names)
@@ -118,6 +128,29 @@ def _excitation(layers_in_order: list[Module], gate: str) -> Module:
             return x * self.gate(x.mean((-2, -1), keepdim=True))
 
     return torch.fx.symbolic_trace(Excitation())
+
+
+def _move(source: tuple[int, ...], destination: tuple[int, ...]) -> Module:
+    class Move(Module):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.movedim(source, destination)
+
+    return torch.fx.symbolic_trace(Move())
+
+
+def _response(weight: Tensor, bias: Tensor, eps: float) -> Module:
+    class Response(Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.weight, self.bias = weight, bias
+
+        def forward(self, x: Tensor) -> Any:
+            lengths = torch.linalg.vector_norm(x, 2, (2, 3), keepdim=True)
+            shares = lengths / (lengths.mean(1, keepdim=True) + eps)
+            output = x + self.weight.view(-1, 1, 1) * (x * shares) + self.bias.view(-1, 1, 1)
+            return output.type_as(x)
+
+    return torch.fx.symbolic_trace(Response())
 
 
 def _surround(layer: Module, before: list[Module], after: list[Module]) -> None:

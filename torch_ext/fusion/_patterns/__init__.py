@@ -6,17 +6,20 @@ from torch_ext.fusion._matcher import Matcher, Site
 from torch_ext.fusion._patterns import (
     activation,
     batch_counter,
+    biased,
     border,
     gated_conv,
+    layer_norm,
     pending_norm,
     pixel_mean,
     pointwise,
     residual,
     residual_block,
+    response_norm,
     squeeze_excite,
 )
 
-_FINDERS = squeeze_excite, pixel_mean
+_FINDERS = squeeze_excite, pixel_mean, response_norm
 
 # Each is tried on every site before the next is on any.
 _PATTERNS = (
@@ -28,6 +31,7 @@ _PATTERNS = (
     pointwise,
     pending_norm,
     residual_block,
+    layer_norm,
 )
 
 
@@ -38,4 +42,5 @@ def match(matcher: Matcher) -> Sequence[Sequence[Site]]:
     for pattern in _PATTERNS:
         for site in list(matcher.sites):
             pattern.extend(matcher, site)
+    biased.find_all(matcher)
     return matcher.runs()

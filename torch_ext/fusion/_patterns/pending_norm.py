@@ -4,12 +4,7 @@ from torch_ext.fusion._matcher import Matcher, Site
 
 
 def extend(matcher: Matcher, site: Site) -> None:
-    before = matcher.owners.get(site.input)
-    if before is None or site.input is not before.nodes[-1]:
-        return
-    if not site.input.users.keys() <= set(site.nodes):
-        return
-    if site.sum and site.sum.residual is site.input:
+    if (before := matcher.site_before(site)) is None:
         return
     is_prologue = "pending" in before.hosts and "prologue" in site.hosts
     is_gated = "excites" in before.hosts and "excited" in site.hosts

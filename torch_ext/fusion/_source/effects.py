@@ -80,6 +80,6 @@ def is_known_method(name: str) -> bool:
 
 @functools.cache
 def _known_builtins() -> set[object]:
-    owners = torch._C._VariableFunctions, torch._C._nn
+    owners = torch._C._VariableFunctions, torch._C._nn, torch._C._linalg  # type: ignore[attr-defined]
     members = (getattr(owner, name) for owner in owners for name in dir(owner))
     return {abs, bool, float, int, len, max, min, math.ceil, math.floor, *filter(callable, members)}

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from torch_ext.fusion._source import effects, syntax
 from torch_ext.fusion._source.builder import Builder
-from torch_ext.fusion._source.guards import current, is_known
+from torch_ext.fusion._source.guards import Method, current, is_known
 from torch_ext.fusion._source.syntax import Body, UnreadableError
 
 _ARITHMETIC: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Pow: "pow"}
@@ -243,6 +243,8 @@ class Frame:
     def _name(self, name: str) -> object:
         if name in self.names:
             return self.names[name]
+        if name == "__class__" and self._body.owner is not None:
+            return self._guards.held(self._body.owner)
         if name not in self._body.code.co_varnames and not self._reader.is_stale:
             for table in (self._body.globals, vars(builtins)):
                 if (found := self._guards.entry(table, name)) is not None:
@@ -269,7 +271,9 @@ class Frame:
 
     def _call(self, function: ast.expr, given: Sequence[ast.expr], named: Sequence[Any]) -> object:
         reader, method = self._reader, None
-        if isinstance(function, ast.Attribute):
+        if inherited := self._inherited(function):
+            callee: Any = inherited
+        elif isinstance(function, ast.Attribute):
             callee = self._value(function.value)
             if (
                 isinstance(callee, Node)
@@ -296,6 +300,16 @@ class Frame:
             self._guards.value_of(callee)
             return answer
         return reader.call(callee, arguments, keywords)
+
+    def _inherited(self, function: ast.expr) -> Method | None:
+        """What `super(kind, owner).name` stands for."""
+        match function:
+            case ast.Attribute(ast.Call(ast.Name("super") as callee, [_, _] as given, []), name):
+                kind, owner = map(self._value, given)
+                is_settled = is_known(kind) and is_known(owner) and not self._reader.is_stale
+                if is_settled and self._global(callee) is super:
+                    return self._guards.inherited(self._guards.value_of(kind), owner, name)
+        return None
 
     def _is_instance(self, arguments: Sequence[Any]) -> bool | None:
         """The answer, where a guarded type settles it and no one's code would be asked."""

@@ -120,6 +120,17 @@ class Guards:
                 self.require("{} not in {}.__dict__", name, base)
         return value
 
+    def inherited(self, kind: object, owner: Node, name: str) -> Method | None:
+        """The plain function, if it is one, that `super(kind, owner)` has under that name."""
+        own = type(owner.meta["value"])
+        bases = own.__mro__[own.__mro__.index(kind) + 1 :] if kind in own.__mro__ else ()
+        function = next((vars(base)[name] for base in bases if name in vars(base)), None)
+        if type(function) is not FunctionType:
+            return None
+        self.require(f"super({{}}, {{}}).{name} is {{}}", kind, own, function)
+        self.code_of(function)
+        return Method(owner, name, function)
+
     def attribute(self, owner: Node, name: str) -> object:
         """A placeholder, a Method, MISSING or COMPUTED."""
         value = owner.meta["value"]

@@ -1,17 +1,19 @@
 """A function's syntax tree, provided that it is the code that really runs."""
 
 import ast
+import copy
 import functools
 import inspect
 import linecache
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import NamedTuple
 
 UNKNOWN_BRANCH = "it branches on something other than the module's settings"
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
 _FRAME_READERS = {
     "locals",
     "vars",
@@ -34,17 +36,18 @@ class Body(NamedTuple):
     statements: Sequence[ast.stmt]
     code: CodeType
     globals: dict[str, object]
+    owner: type | None  # the class that `__class__` means, in a method that calls super()
 
     def compiled(self, parameters: Iterable[str]) -> Callable[..., object]:
         """The statements as a function of the locals that exist before them."""
-        module = ast.parse("def f(): pass")
-        (function,) = module.body
-        assert isinstance(function, ast.FunctionDef)
+        module = ast.parse("def outer(__class__):\n def f(): pass")
+        *_, function = (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
         function.name, function.body = self.code.co_name, list(self.statements)
         function.args.args = [ast.arg(name) for name in parameters]
         outer = compile(ast.fix_missing_locations(module), self.code.co_filename, "exec")
-        (code,) = (constant for constant in outer.co_consts if isinstance(constant, CodeType))
-        return FunctionType(code, self.globals)
+        _, _, code, *_ = _code_in(outer)
+        cells = tuple(CellType(self.owner) for _ in code.co_freevars)
+        return FunctionType(code, self.globals, closure=cells)
 
 
 def body_of(function: object) -> Body:
@@ -53,7 +56,8 @@ def body_of(function: object) -> Body:
     statements = _statements_of(function.__code__, function.__code__.co_filename)
     if isinstance(statements, str):
         raise UnreadableError(statements)
-    return Body(statements, function.__code__, function.__globals__)
+    owner = function.__closure__[0].cell_contents if function.__closure__ else None
+    return Body(statements, function.__code__, function.__globals__, owner)
 
 
 def walk(trees: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -86,9 +90,7 @@ def with_test_apart(branch: ast.If, name: str) -> Sequence[ast.stmt]:
 @functools.lru_cache(maxsize=1024)
 def _statements_of(code: CodeType, file: str) -> Sequence[ast.stmt] | str:
     """Or else why they cannot be had, or would mean something else once the function is split."""
-    if "__class__" in code.co_freevars:
-        return "it calls super()"
-    if code.co_freevars or code.co_cellvars:
+    if code.co_freevars not in ((), ("__class__",)) or code.co_cellvars:
         return "it is decorated, or shares variables with another function"
     if code.co_flags & _SUSPENDS or not _FRAME_READERS.isdisjoint(code.co_names):
         return "it yields, or looks at its own frame"
@@ -100,7 +102,20 @@ def _statements_of(code: CodeType, file: str) -> Sequence[ast.stmt] | str:
         name = node.id if isinstance(node, ast.Name) else getattr(node, "attr", "")
         if isinstance(node, ast.Global) or (name.startswith("__") and not name.endswith("__")):
             return "it assigns a global, or uses a mangled name"
-    return definition.body
+    return _with_explicit_super(definition.body, code) if code.co_freevars else definition.body
+
+
+def _with_explicit_super(statements: list[ast.stmt], code: CodeType) -> Sequence[ast.stmt] | str:
+    """A bare super() looks at its function's first argument, which a split would change."""
+    statements = copy.deepcopy(statements)
+    if not code.co_argcount or any(isinstance(node, _SCOPES) for node in walk(statements)):
+        return "it calls super() beside a scope of its own"
+    for node in walk(statements):
+        match node:
+            case ast.Call(ast.Name("super"), [], []):
+                names = "__class__", code.co_varnames[0]
+                node.args = [ast.copy_location(ast.Name(one, ast.Load()), node) for one in names]
+    return statements
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,0 +1,60 @@
+"""cuDNN's layer norm of a matrix's rows, as a peer. It needs nvidia-cudnn-frontend."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cudnn
+import torch
+from torch import Tensor
+
+Build = Callable[..., Sequence[Any]]
+_EPS = torch.full((1, 1, 1, 1), 1e-5)
+_HANDLE = cudnn.create_handle()
+_GRAPHS: dict[object, tuple[Any, Sequence[Any]]] = {}
+
+
+def _forward(graph: Any, x: Any, weight: Any, bias: Any, eps: Any) -> Any:
+    return graph.layernorm(cudnn.norm_forward_phase.TRAINING, x, weight, bias, eps)
+
+
+def _backward(graph: Any, *inputs: Any) -> Any:
+    return graph.layernorm_backward(*inputs)
+
+
+def _execute(build: Build, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    cudnn.set_stream(_HANDLE, torch.cuda.current_stream().cuda_stream)
+    key = build, inputs[0].shape, inputs[0].dtype
+    if key not in _GRAPHS:
+        wide = cudnn.data_type.FLOAT
+        graph = cudnn.pygraph(intermediate_data_type=wide, compute_data_type=wide, handle=_HANDLE)
+        declared = [graph.tensor_like(one.detach()) for one in inputs]
+        results = build(graph, *declared)
+        for result, output in zip(results, outputs, strict=True):
+            result.set_output(True).set_data_type(output.dtype)
+        graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        _GRAPHS[key] = graph, [*declared, *results]
+    graph, tensors = _GRAPHS[key]
+    workspace = inputs[0].new_empty(max(graph.get_workspace_size(), 1), dtype=torch.uint8)
+    arrays = (one.detach() for one in (*inputs, *outputs))
+    graph.execute(dict(zip(tensors, arrays, strict=True)), workspace, handle=_HANDLE)
+
+
+class _LayerNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        y, moments = torch.empty_like(x), x.new_empty((2, len(x), 1, 1, 1), dtype=torch.float32)
+        _execute(_forward, (x, weight, bias, _EPS), (y, *moments))
+        ctx.save_for_backward(x, weight, moments)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        x, weight, moments = ctx.saved_tensors
+        results = tuple(map(torch.empty_like, (x, weight, weight)))
+        _execute(_backward, (gradient, x, weight, *moments), results)
+        return results
+
+
+def cudnn_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    y: Tensor = _LayerNorm.apply(*(one.view(-1, len(weight), 1, 1) for one in (x, weight, bias)))
+    return y.view(x.shape)
