@@ -72,6 +72,7 @@ def geometric_means(records: Iterable[Record], key: str) -> list[Record]:
             column: statistics.geometric_mean(record[column] for record in group)
             for column in group[0]
             if column == "efficiency" or column.startswith("vs ")
+            if all(column in record for record in group)
         }
         for name, group in groups.items()
     ]

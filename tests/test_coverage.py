@@ -40,14 +40,15 @@ mobilenetv3: hardswish 1
 mobilenetv4: none
 efficientnet: none
 tf_efficientnetv2: add 1, pad 3
-convnext: add 4, dropout 9, gelu 4, layer_norm 9, mul 4
+convnext: none
+convnextv2: none
 resnet_d: none
 seresnext: none
-regnet: dropout 1
+regnet: none
 ghostnet: add 16, cat 32, dropout 1, relu 1
 mixnet: cat 34
 rexnet: add 2, cat 2, dropout 1, hardtanh 5, mul 5, sigmoid 5
-mobilevit: add 18, cat 3, dropout 28, layer_norm 21, silu 9
+mobilevit: add 18, cat 3, silu 9
 torchvision_mobilenet_v2: dropout 1
 torchvision_mobilenet_v3: dropout 1, hardswish 1
 torchvision_mnasnet: dropout 1
@@ -56,5 +57,5 @@ torchvision_resnet: none
 torchvision_densenet: cat 9, relu 1
 transformers_resnet: none
 transformers_mobilenet_v2: pad 35
-transformers_conformer: add 12, dropout 14, gelu 11, glu 2, group_norm 1, layer_norm 12, mul 6, pad 2""",
+transformers_conformer: add 12, dropout 13, gelu 11, glu 2, group_norm 1, mul 6, pad 2""",
     )

@@ -107,7 +107,7 @@ def test_nested_tensors_are_left_to_stock(layout):
         (lambda: torch_ext.nn.LayerNorm(image().size(3)), lambda: nn.LayerNorm(image().size(3))),
         (
             lambda: torch_ext.nn.GlobalResponseNorm(4),
-            lambda: timm.layers.GlobalResponseNorm(4, channels_last=False),
+            lambda: timm.layers.grn.GlobalResponseNorm(4, channels_last=False),
         ),
     ],
 )
@@ -141,7 +141,9 @@ def test_messages():
         lambda: global_response_norm(x, vector, None),
         lambda: global_response_norm(x, vector, vector, "small"),
     ]
-    assert_expected_inline("\n".join(map(message_of, calls)), """\
+    assert_expected_inline(
+        "\n".join(map(message_of, calls)),
+        """\
 RuntimeError: torch_ext.layer_norm: expected input with normalized_shape [4] at the end, got shape [2, 4, 3, 5]
 RuntimeError: torch_ext.layer_norm: expected input with normalized_shape [] from dim 1 on, got shape [2, 4, 3, 5]
 RuntimeError: torch_ext.layer_norm: expected input with normalized_shape [4] from dim 7 on, got shape [2, 4, 3, 5]
@@ -155,4 +157,5 @@ RuntimeError: torch_ext.rms_norm: expected input to be float16, bfloat16, float3
 RuntimeError: torch_ext.global_response_norm: expected input of shape [N, C, H, W], got [4, 3, 5]
 RuntimeError: torch_ext.global_response_norm: expected weight of shape [4], got [3]
 TypeError: torch_ext.global_response_norm: expected bias to be a tensor, got NoneType
-TypeError: torch_ext.global_response_norm: expected eps to be a number, got 'small'""")
+TypeError: torch_ext.global_response_norm: expected eps to be a number, got 'small'""",
+    )

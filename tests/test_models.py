@@ -41,6 +41,7 @@ MODELS = {
         "tf_efficientnetv2_b0", channel_multiplier=0.25, depth_multiplier=0.4
     ),
     "convnext": of_timm("convnext_atto", ls_init_value=1.0, depths=(1, 1, 1, 1)),
+    "convnextv2": of_timm("convnextv2_atto", depths=(1, 1, 1, 1)),
     "resnet_d": of_timm("resnet14t", zero_init_last=False, channels=(8, 16, 16, 32)),
     "seresnext": of_timm("seresnext26d_32x4d", zero_init_last=False, channels=(16, 16, 32, 32)),
     "regnet": of_timm("regnety_002", zero_init_last=False),
@@ -70,7 +71,8 @@ FUSED = {
     "mobilenetv4": (13, 0, 0),
     "efficientnet": (2, 0, 0),
     "tf_efficientnetv2": (7, 0, 1),
-    "convnext": (0, 4, 4),
+    "convnext": (0, 0, 0),
+    "convnextv2": (0, 0, 0),
     "resnet_d": (0, 0, 0),
     "seresnext": (4, 0, 0),
     "regnet": (0, 0, 0),

@@ -77,7 +77,10 @@ torch_ext::depthwise_conv1d.padding(Tensor input, Tensor weight, Tensor? bias=No
 torch_ext::depthwise_conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, int[2] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext::depthwise_conv2d.padding(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, str padding="valid", int[2] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext::depthwise_conv2d_glu(Tensor input, Tensor weight, Tensor? bias=None, int[2] padding=1, *, str? input_activation=None, str? gate="silu", bool interleaved=False, float negative_slope=0.01) -> Tensor
+torch_ext::global_response_norm(Tensor input, Tensor weight, Tensor bias, float eps=9.9999999999999995e-07) -> Tensor
+torch_ext::layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, *, int? dim=None) -> Tensor
 torch_ext::max_pool2d(Tensor input, int[2] kernel_size, int[2] stride=[], int[2] padding=0, int[2] dilation=1, bool ceil_mode=False) -> Tensor
+torch_ext::rms_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None, *, int? dim=None) -> Tensor
 torch_ext::squeeze_excite(Tensor input, Tensor reduce_weight, Tensor? reduce_bias, Tensor expand_weight, Tensor? expand_bias, *, str? activation="relu", str gate="sigmoid") -> Tensor
 torch_ext.accelerate(model, *, cuda_graphs=False, keep_classes=False)
 torch_ext.dtypes
@@ -96,7 +99,10 @@ torch_ext.functional.batch_norm(input, running_mean, running_var, weight=None, b
 torch_ext.functional.depthwise_conv1d(input, weight, bias=None, stride=1, padding=0, dilation=1, *, activation=None, negative_slope=0.01, out=None)
 torch_ext.functional.depthwise_conv2d(input, weight, bias=None, stride=1, padding=0, dilation=1, *, activation=None, negative_slope=0.01, out=None)
 torch_ext.functional.depthwise_conv2d_glu(input, weight, bias=None, padding=1, *, input_activation=None, gate='silu', interleaved=False, negative_slope=0.01)
+torch_ext.functional.global_response_norm(input, weight, bias, eps=1e-06)
+torch_ext.functional.layer_norm(input, normalized_shape, weight=None, bias=None, eps=1e-05, *, dim=None)
 torch_ext.functional.max_pool2d(input, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False)
+torch_ext.functional.rms_norm(input, normalized_shape, weight=None, eps=None, *, dim=None)
 torch_ext.functional.squeeze_excite(input, reduce_weight, reduce_bias, expand_weight, expand_bias, *, activation='relu', gate='sigmoid')
 torch_ext.nn.AdaptiveAvgPool1d(output_size)
 torch_ext.nn.AdaptiveAvgPool2d(output_size)
@@ -108,7 +114,10 @@ torch_ext.nn.BatchNorm3d(*args, activation=None, negative_slope=0.01, **kwargs)
 torch_ext.nn.DepthwiseConv1d(channels, kernel_size, stride=1, padding=0, dilation=1, *, bias=True, padding_mode='zeros', multiplier=1, activation=None, negative_slope=0.01, device=None, dtype=None)
 torch_ext.nn.DepthwiseConv2d(channels, kernel_size, stride=1, padding=0, dilation=1, *, bias=True, padding_mode='zeros', multiplier=1, activation=None, negative_slope=0.01, device=None, dtype=None)
 torch_ext.nn.DepthwiseConv2dGLU(channels, kernel_size=3, padding=1, *, bias=True, input_activation=None, gate='silu', interleaved=False, negative_slope=0.01, device=None, dtype=None)
+torch_ext.nn.GlobalResponseNorm(channels, eps=1e-06, *, device=None, dtype=None)
+torch_ext.nn.LayerNorm(normalized_shape, eps=1e-05, elementwise_affine=True, bias=True, device=None, dtype=None, *, dim=None)
 torch_ext.nn.MaxPool2d(kernel_size, stride=None, padding=0, dilation=1, return_indices=False, ceil_mode=False)
+torch_ext.nn.RMSNorm(normalized_shape, eps=None, elementwise_affine=True, device=None, dtype=None, *, dim=None)
 torch_ext.nn.SqueezeExcite(channels, reduced_channels, *, bias=True, activation='relu', gate='sigmoid', device=None, dtype=None)
 torch_ext.nn.SyncBatchNorm(*args, activation=None, negative_slope=0.01, **kwargs)
 torch_ext.optim.AdamW(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.01, amsgrad=False, *, maximize=False, foreach=None, capturable=False, differentiable=False, fused=None, max_grad_norm=None, compensation=None, state_dtype=None, seed=None)

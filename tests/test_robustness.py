@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import torch_ext
-from tests import pointwise_stand_in, test_chain, test_graph, test_pointwise
+from tests import pointwise_stand_in, test_chain, test_convnext, test_graph, test_pointwise
 from tests.cases import TINY, TYPICAL
 from tests.checks import results, upstream_gradient
 from tests.graphs import Rig
@@ -48,6 +48,8 @@ def sound_calls(device):
             forward_and_backward(case, device, torch.bfloat16, channels_last)
         if device == "cuda":
             test_pointwise.call_every_other_op(device)
+        block = torch_ext.accelerate(test_convnext.FORMS["timm"](0.5).to(device))
+        block(test_convnext.images().float().to(device)).sum().backward()
         x = channels_last(torch.randn(2, 4, 6, 6, device=device))
         with torch.no_grad():
             torch_ext.accelerate(two_blocks().to(device).eval())(x)
@@ -108,6 +110,10 @@ def guessed_call(op, device):
         arguments |= {
             f"{one}_weight": torch.rand(2, 2, device=device) for one in ("reduce", "expand")
         }
+    if "normalized_shape" in arguments:
+        arguments["normalized_shape"] = [3]
+    if "response" in op.name():
+        arguments |= {name: torch.rand(2, device=device) for name in ("weight", "bias")}
     if "adamw" in op.name():
         arguments |= {
             "steps": [torch.ones((), device=device)],

@@ -70,11 +70,8 @@ class Call {
  private:
   View parameter(const Argument& argument, const OptionalTensor& tensor) {
     if (!argument.expect_parameter_of(input).expect_sizes(normalized_)) return {};
-    const bool is_flat =
-        argument.extents().has_strides_of({normalized_, dense_strides(normalized_)});
-    const void* data = is_flat ? argument.data
-                               : kept_.emplace_back(in_format(argument, *tensor, false)).data_ptr();
-    return {const_cast<void*>(data), argument.dtype(), 1};
+    void* const data = kept_.emplace_back(in_format(argument, *tensor, false)).data_ptr();
+    return {data, argument.dtype(), 1};
   }
 
   Ints normalized_;

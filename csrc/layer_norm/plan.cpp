@@ -29,10 +29,20 @@ std::optional<Plan> rows_plan(const Problem& p, int wide, const DeviceLimits& li
   }
   if (!plan.items) return std::nullopt;
 
-  plan.teams = std::max(kUsualThreads / plan.team, 1);
-  const int tables = 2 * (p.backward ? plan.teams : 1), threads = plan.team * plan.teams;
-  plan.shared_bytes =
-      kRowMeetingBytes + tables * plan.team * plan.items * plan.vector * sizeof(float);
+  const int elements = plan.items * plan.vector, table = plan.team * elements * sizeof(float);
+  const int element = size_of(p.input_dtype) + p.backward * size_of(p.output_dtype);
+  const int slots = 2 * plan.team * (elements * element + p.backward * 2 * sizeof(float));
+  const auto bytes_for = [&](int teams) {
+    return kRowMeetingBytes + (p.backward ? std::max(table + teams * slots, 2 * teams * table)
+                                          : 2 * table + teams * slots);
+  };
+
+  // A block's tables and partial sums are as long as a row, so long rows take fewer blocks.
+  plan.teams = std::max((plan.team > 32 ? kMostRowThreads : kUsualThreads) / plan.team, 1);
+  while (plan.teams && bytes_for(plan.teams) > limits.shared_per_block) --plan.teams;
+  if (!plan.teams) return std::nullopt;
+  plan.shared_bytes = bytes_for(plan.teams);
+  const int threads = plan.team * plan.teams;
   const int most = (p.backward ? kBackwardThreads : kForwardThreads) / threads;
   plan.blocks = blocks_for(ceil_div(p.row_count(), plan.teams),
                            limits.resident_blocks(plan.shared_bytes, most));
@@ -61,7 +71,7 @@ Plan strided_plan(const Problem& p, int wide, const DeviceLimits& limits) {
 
   // The partial sums of very wide rows must not dwarf the tensors.
   const int64_t tiles = ceil_div(p.row_count(), plan.teams * plan.vector);
-  const int resident = limits.resident_blocks(plan.shared_bytes, 4 - 2 * p.backward);
+  const int resident = limits.resident_blocks(plan.shared_bytes, 4 - p.backward);
   const int64_t most = p.backward && !plan.sums_on_chip ? ceil_div(p.row_count(), 4) : resident;
   plan.blocks = blocks_for(tiles, std::min<int64_t>(resident, most));
   return plan;

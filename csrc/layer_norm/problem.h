@@ -14,7 +14,7 @@ struct Plan {
 
   Kernel kernel = cpu;
   int vector = 1;  // elements in an item
-  int items = 0;   // that a thread holds: in registers for `rows`, in shared memory for `strided`
+  int items = 0;   // that a thread holds: in shared memory
   int team = 1;    // threads that share a row
   int teams = 1;   // in a block
   int blocks = 0;  // or tasks, each with one row of partial sums

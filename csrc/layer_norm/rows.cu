@@ -1,9 +1,9 @@
 // Rows that are contiguous and fit in registers.
 //
 // A team of threads shares a row, and each holds every `team`-th item of it. A team is part of a
-// warp for short rows, and several warps for long ones. Blocks stay, and a team's next row comes
-// into L2 while it works on this one. A thread keeps to its columns, so their gradients stay in
-// registers.
+// warp for short rows, and several warps for long ones. Blocks stay, and each thread's next items
+// arrive in slots of its own in shared memory. A thread keeps to its columns, so their gradients
+// stay in registers.
 #include "layer_norm/kernels.cuh"
 
 namespace torch_ext::layer_norm {
@@ -23,28 +23,16 @@ class Team {
   DEVICE int column(int item) const { return (member + item * size) * V; }
   DEVICE bool has(int item) const { return column(item) < width_; }
 
-  // Gives zeros beyond the row, and beyond the last row.
-  template <typename T>
-  DEVICE void load(const void* rows, int64_t row, Pack<T, V> (&items)[kItems]) const {
-    const T* const start = static_cast<const T*>(rows) + row * width_;
-    UNROLL for (int i = 0; i < kItems; ++i) {
-      items[i] = {};
-      if (row < rows_ && has(i)) items[i] = Pack<T, V>::load(start + column(i));
-    }
-  }
+  DEVICE bool has(int64_t row, int item) const { return row < rows_ && has(item); }
 
   template <typename T>
-  DEVICE void prefetch(const void* rows, int64_t row) const {
-    UNROLL for (int i = 0; V > 1 && i < kItems; ++i) {
-      if (row < rows_ && has(i))
-        prefetch_to_l2(static_cast<const T*>(rows) + row * width_ + column(i));
-    }
+  DEVICE T* at(T* rows, int64_t row, int item) const {
+    return rows + row * width_ + column(item);
   }
 
   template <typename T>
   DEVICE void store(void* rows, int64_t row, int item, const float* values) const {
-    if (row >= rows_ || !has(item)) return;
-    Pack<T, V>::from(values).store(static_cast<T*>(rows) + row * width_ + column(item));
+    if (has(row, item)) Pack<T, V>::from(values).store(at(static_cast<T*>(rows), row, item));
   }
 
   // A table has a float for each column. Items of 8 lie in halves, so that no bank is hit twice.
@@ -102,6 +90,61 @@ class Team {
   int turn_ = 0;
 };
 
+// A thread's items of one tensor, which are zeros beyond it. Two sets of slots take turns. Lone
+// elements are too small for asynchronous copies, and are loaded when they are needed.
+template <typename T, int V, int kItems>
+class Stream {
+ public:
+  using Item = Pack<T, V>;
+
+  DEVICE Stream(const Team<V, kItems>& team, const void* rows, void* slots)
+      : team_(team), rows_(static_cast<const T*>(rows)), slots_(static_cast<Item*>(slots)) {}
+
+  DEVICE void* end() const { return slots_ + 2 * kItems * blockDim.x; }
+
+  DEVICE void request(int64_t row, int turn) const {
+    if constexpr (V > 1) {
+      UNROLL for (int i = 0; i < kItems; ++i) {
+        copy_async<sizeof(Item)>(slot(turn, i), team_.at(rows_, row, i), team_.has(row, i));
+      }
+    }
+  }
+
+  DEVICE void read(int64_t row, int turn, int item, float* values) const {
+    if (V > 1) return Item(*slot(turn, item)).to(values);
+    (team_.has(row, item) ? Item::load(team_.at(rows_, row, item)) : Item{}).to(values);
+  }
+
+ private:
+  DEVICE Item* slot(int turn, int item) const {
+    return slots_ + threadIdx.x + (turn * kItems + item) * blockDim.x;
+  }
+
+  const Team<V, kItems>& team_;
+  const T* const rows_;
+  Item* const slots_;
+};
+
+// Fills a table with a parameter, or with `absent`. The block's first team does so.
+template <typename T, int V, int kItems>
+DEVICE void fill(const Team<V, kItems>& team, float* table, const View& parameter, float absent) {
+  const auto copy = [&]<typename Stored>(const Stored* data) {
+    Pack<Stored, V> packs[kItems] = {};
+    UNROLL for (int i = 0; i < kItems; ++i) {
+      if (data && team.has(i)) packs[i] = Pack<Stored, V>::load(data + team.column(i));
+    }
+    UNROLL for (int i = 0; i < kItems; ++i) {
+      float values[V];
+      packs[i].to(values);
+      UNROLL for (float& value : values) value = data ? value : absent;
+      team.write(table, i, values);
+    }
+  };
+  if (team.index > 0) return;
+  parameter.dtype == DType::float32 ? copy(static_cast<const float*>(parameter.data))
+                                    : copy(static_cast<const T*>(parameter.data));
+}
+
 template <typename In, typename Out, int V, int kItems>
 __global__ void __launch_bounds__(kMostRowThreads, 2) forward(const __grid_constant__ Problem p) {
   Team<V, kItems> team(p);
@@ -110,21 +153,18 @@ __global__ void __launch_bounds__(kMostRowThreads, 2) forward(const __grid_const
   const int step = gridDim.x * p.plan.teams;
   const float inverse_width = 1.f / p.width;
   int64_t row = blockIdx.x * p.plan.teams + team.index;
+  const Stream<In, V, kItems> inputs(team, p.input, biases + team.padded_width);
   await_previous_kernel();
-  team.template prefetch<In>(p.input, row);
-  for (int column = threadIdx.x; column < p.width; column += blockDim.x) {
-    const float bias = load_parameter<In>(p.bias, column), weight = weight_at<In>(p, column);
-    weights[team.entry_of(column)] = weight, biases[team.entry_of(column)] = bias;
-  }
+  inputs.request(row, 0), commit_copies();
+  fill<In>(team, weights, p.weight, 1), fill<In>(team, biases, p.bias, 0);
   __syncthreads();
 
 #pragma unroll 1
-  for (; p.outer > row - team.index; row += step) {
+  for (int turn = 0; p.outer > row - team.index; row += step, turn ^= 1) {
     float x[kItems][V], total[1] = {}, distances[2] = {};
-    Pack<In, V> packs[kItems];
-    team.load(p.input, row, packs);
-    team.template prefetch<In>(p.input, row + step);
-    UNROLL for (int i = 0; i < kItems; ++i) packs[i].to(x[i]);
+    await_copies<0>();
+    inputs.request(row + step, turn ^ 1), commit_copies();
+    UNROLL for (int i = 0; i < kItems; ++i) inputs.read(row, turn, i, x[i]);
     if (p.centres) {
       UNROLL for (int i = 0; i < kItems * V; ++i) total[0] += x[i / V][i % V];
       team.add_up(total);
@@ -155,41 +195,6 @@ __global__ void __launch_bounds__(kMostRowThreads, 2) forward(const __grid_const
   }
 }
 
-// What backward reads of one row.
-template <typename In, typename Out, int V, int kItems>
-struct Operands {
-  Pack<In, V> inputs[kItems];
-  Pack<Out, V> gradients[kItems];
-  float2 statistics;
-
-  DEVICE Operands(const Problem& p, const Team<V, kItems>& team, int64_t row) : statistics{} {
-    team.load(p.input, row, inputs), team.load(p.gradient, row, gradients);
-    if (row < p.outer) statistics = static_cast<const float2*>(p.statistics)[row];
-  }
-
-  DEVICE static void prefetch(const Problem& p, const Team<V, kItems>& team, int64_t row) {
-    team.template prefetch<In>(p.input, row), team.template prefetch<Out>(p.gradient, row);
-    if (row < p.outer) prefetch_to_l2(static_cast<const float2*>(p.statistics) + row);
-  }
-
-  DEVICE void unpack(int item, float* z, float* g) const {
-    inputs[item].to(z), gradients[item].to(g);
-    UNROLL for (int j = 0; j < V; ++j) z[j] = (z[j] - statistics.x) * statistics.y;
-  }
-
-  // Has the compiler unpack them again, where it would keep twice the registers.
-  DEVICE void forget_unpacked() {
-    if constexpr (V > 1) {
-      UNROLL for (int i = 0; i < kItems; ++i) forget(inputs[i]), forget(gradients[i]);
-    }
-  }
-
-  template <typename T>
-  DEVICE static void forget(Pack<T, V>& pack) {
-    UNROLL for (auto& word : pack.items) asm volatile("" : "+r"(reinterpret_cast<uint32_t&>(word)));
-  }
-};
-
 template <typename In, typename Out, int V, int kItems>
 __global__ void __launch_bounds__(kMostRowThreads, 1) backward(const __grid_constant__ Problem p) {
   Team<V, kItems> team(p);
@@ -197,22 +202,34 @@ __global__ void __launch_bounds__(kMostRowThreads, 1) backward(const __grid_cons
   const int step = gridDim.x * p.plan.teams;
   const float inverse_width = 1.f / p.width;
   int64_t row = blockIdx.x * p.plan.teams + team.index;
+  float2* const moments = reinterpret_cast<float2*>(table + team.padded_width) + threadIdx.x;
+  const Stream<In, V, kItems> inputs(team, p.input, table + team.padded_width + 4 * blockDim.x);
+  const Stream<Out, V, kItems> gradients(team, p.gradient, inputs.end());
+  const auto request = [&](int64_t row, int turn) {
+    inputs.request(row, turn), gradients.request(row, turn);
+    copy_async<8>(moments + turn * blockDim.x, static_cast<const float2*>(p.statistics) + row,
+                  row < p.outer);
+    commit_copies();
+  };
   await_previous_kernel();
-  using Row = Operands<In, Out, V, kItems>;
-  Row::prefetch(p, team, row);
-  for (int column = threadIdx.x; column < team.padded_width; column += blockDim.x) {
-    table[team.entry_of(column)] = column < p.width ? weight_at<In>(p, column) : 0;
-  }
+  request(row, 0);
+  fill<In>(team, table, p.weight, 1);
   __syncthreads();
 
   float grad_weight[kItems][V] = {}, grad_bias[kItems][V] = {};
 #pragma unroll 1
-  for (; p.outer > row - team.index; row += step) {
-    Row own(p, team, row);
-    Row::prefetch(p, team, row + step);
+  for (int turn = 0; p.outer > row - team.index; row += step, turn ^= 1) {
+    await_copies<0>();
+    request(row + step, turn ^ 1);
+    const float mean = moments[turn * blockDim.x].x, invstd = moments[turn * blockDim.x].y;
     float sums[2] = {}, z[V], g[V], weight[V];
+    const auto read = [&](int item) {
+      inputs.read(row, turn, item, z), gradients.read(row, turn, item, g);
+      team.read(table, item, weight);
+      UNROLL for (float& value : z) value = (value - mean) * invstd;
+    };
     UNROLL for (int i = 0; i < kItems; ++i) {
-      own.unpack(i, z, g), team.read(table, i, weight);
+      read(i);
       UNROLL for (int j = 0; j < V; ++j) {
         const float gz = g[j] * z[j];
         grad_weight[i][j] += gz, grad_bias[i][j] += g[j];
@@ -221,11 +238,9 @@ __global__ void __launch_bounds__(kMostRowThreads, 1) backward(const __grid_cons
     }
     if (!p.result) continue;
     team.add_up(sums);
-    own.forget_unpacked();
-    const auto gradient =
-        RowGradient<float>::from(p, own.statistics.y, sums[0], sums[1], inverse_width);
+    const auto gradient = RowGradient<float>::from(p, invstd, sums[0], sums[1], inverse_width);
     UNROLL for (int i = 0; i < kItems; ++i) {
-      own.unpack(i, z, g), team.read(table, i, weight);
+      read(i);
       UNROLL for (int j = 0; j < V; ++j) g[j] = gradient(g[j] * weight[j], z[j]);
       team.template store<In>(p.result, row, i, g);
     }
@@ -233,6 +248,7 @@ __global__ void __launch_bounds__(kMostRowThreads, 1) backward(const __grid_cons
   admit_next_kernel();
 
   // The table now holds [team][weight, bias][column].
+  await_copies<0>();
   __syncthreads();
   const int pitch = 2 * team.padded_width;
   UNROLL for (int i = 0; i < kItems; ++i) {

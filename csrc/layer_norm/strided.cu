@@ -51,7 +51,7 @@ class Items {
 
   // Fills the slots, with all its loads in flight where their size allows.
   DEVICE void start() const {
-    if constexpr (sizeof(Item) == 16 || sizeof(Item) == 4) {
+    if constexpr (sizeof(Item) >= 4) {
       for (int i = 0; i < p_.plan.items; ++i) {
         const bool exists = place_.is_live && place_.column(p_, i) < p_.width;
         copy_async<sizeof(Item)>(slots_ + i * kStridedThreads, tensor_ + exists * place_.at(p_, i),
@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(kStridedThreads, 4) forward(const __grid_const
 }
 
 template <typename In, typename Out, int V>
-__global__ void __launch_bounds__(kStridedThreads, 2) backward(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kStridedThreads, 3) backward(const __grid_constant__ Problem p) {
   using Scalar = Acc<In>;
   char* const slots = shared_memory() + strided_meeting_bytes(V, sizeof(Scalar));
   const Scalar inverse_width = Scalar(1) / p.width;

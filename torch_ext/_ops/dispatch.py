@@ -55,6 +55,8 @@ def kernel_op(public_name: str, name: str, fake: Callable[..., Any]) -> Callable
     """Gives a private op of the compiled libraries its fake, and returns a way to call it."""
 
     def checked_fake(*arguments: Any) -> Any:
+        if arguments[0] is None:  # which the dispatcher lets through as an undefined tensor
+            expect_tensors(public_name, input=None)
         expect_one_device(public_name, arguments)
         return fake(*arguments)
 

@@ -15,7 +15,7 @@ DEVICE char* shared_memory() {
 
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Starts a copy of 4 or 16 bytes to shared memory. Unless `present`, it writes zeros and reads
+// Starts a copy of 4, 8 or 16 bytes to shared memory. Unless `present`, it writes zeros and reads
 // nothing. kWholeLine has L2 fetch the surrounding 128 bytes, for blocks that share them.
 template <int kBytes, bool kWholeLine = false>
 DEVICE void copy_async(void* shared, const void* global, bool present) {
@@ -23,7 +23,7 @@ DEVICE void copy_async(void* shared, const void* global, bool present) {
   asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0; " instruction \
                " [%0], [%1], %3, absent; }" ::"r"(shared_address(shared)),    \
                "l"(global), "r"(uint32_t(present)), "n"(kBytes))
-  if constexpr (kBytes == 4) {
+  if constexpr (kBytes < 16) {
     TORCH_EXT_COPY("cp.async.ca.shared.global");
   } else if constexpr (kWholeLine) {
     TORCH_EXT_COPY("cp.async.cg.shared.global.L2::128B");
