@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 import transformers
+from expecttest import assert_expected_inline
 from torch import nn
 from transformers.models.convnext import modeling_convnext
 from transformers.models.convnextv2 import modeling_convnextv2
@@ -265,3 +266,24 @@ def test_convolutions_beside_a_norm_lose_their_bias_pass(layout, device):
     x = DENSE[layout](images((4, 3, 16, 24)))
     called = compare(made(make), x, device, torch.float32, torch.bfloat16)
     assert called["_bias_backward"] == 1 + (not x.is_contiguous())
+
+
+def test_explain(capsys):
+    torch_ext.explain(made(FORMS["timm_v2"], 0.1), images())
+    assert_expected_inline(
+        capsys.readouterr().out,
+        """\
+ConvNeXtBlock in training
+Ours:  5 layers (2 Linear, 1 Conv2d, 1 LayerNorm, 1 GlobalResponseNorm)
+Fused: biases: 2, activations: 1, response norms: 1, residual sums: 1
+Left:  0 layers
+
+conv_dw    Conv2d              ours (cpu)
+norm       LayerNorm           ours (cpu)
+mlp.fc1    Linear              ours, the bias of stock's product, with gelu, applied by the next layer
+mlp.act    GELU                fused into one of ours
+mlp.grn    GlobalResponseNorm  ours (cpu), a whole response norm, applies a bias and gelu
+mlp.fc2    Linear              ours (cpu), the bias of stock's product, with drop-path, with a residual
+drop_path  DropPath            fused into one of ours
+""",
+    )

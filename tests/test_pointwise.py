@@ -307,7 +307,8 @@ def test_a_block_carries_what_cudnn_multiplies(name, format, gpu):
             output = model(input)
         with stock_ops() as called:
             found = torch.autograd.grad(output, [input, *model.parameters()], gradient)
-        assert torch.equal(gradient, seed.to(dtype)) and output.stride() == x.stride()
+        assert torch.equal(gradient, seed.to(dtype))
+        assert dtype is torch.float64 or output.stride() == x.stride()
         return [output, *found], called
 
     exact, _ = step(copy.deepcopy(stock).double(), torch.float64)

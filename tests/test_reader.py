@@ -431,3 +431,24 @@ def test_a_hook_changes_between_a_checkpoints_forward_and_its_backward(path, add
             loss.backward(retain_graph=True), loss.backward()
         found.append([parameter.grad for parameter in model.parameters()])
     torch.testing.assert_close(*found)
+
+
+def test_super_follows_the_classes_as_they_are_now(monkeypatch):
+    class Middle(nn.LayerNorm):
+        pass
+
+    class Split(Middle):
+        def forward(self, x):
+            x = super().forward(x)
+            assert x.numel()  # which runs as Python, and so splits the function
+            with torch.no_grad():
+                offset = super().forward(x * x)
+            return super().forward(x + offset)
+
+    stock, x = Split(6).double(), image()
+    ours = torch_ext.accelerate(Split(6).double())
+    with kernel_ops() as called:
+        torch.testing.assert_close(ours(x), stock(x))
+    assert called["_layer_norm_forward"] == 2
+    monkeypatch.setattr(Middle, "forward", lambda self, x: 2 * x)
+    torch.testing.assert_close(ours(x), stock(x))

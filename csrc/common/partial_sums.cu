@@ -7,7 +7,7 @@
 namespace torch_ext {
 namespace {
 
-constexpr int kColumns = 8, kThreads = 256;
+constexpr int kColumns = 8, kThreads = 512;
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) add_rows(const __grid_constant__ PartialSumsTask task) {

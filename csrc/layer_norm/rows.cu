@@ -219,8 +219,8 @@ __global__ void __launch_bounds__(kMostRowThreads, 1) backward(const __grid_cons
   float grad_weight[kItems][V] = {}, grad_bias[kItems][V] = {};
 #pragma unroll 1
   for (int turn = 0; p.outer > row - team.index; row += step, turn ^= 1) {
-    await_copies<0>();
     request(row + step, turn ^ 1);
+    await_copies<1>();
     const float mean = moments[turn * blockDim.x].x, invstd = moments[turn * blockDim.x].y;
     float sums[2] = {}, z[V], g[V], weight[V];
     const auto read = [&](int item) {

@@ -83,11 +83,12 @@ class Fuser:
             if is_ours or self.is_served(module):
                 return self._read_step(reader, layer, input)
         if _drop_path.may_be_drop_path(module):
-            return _read_drop_path(reader, layer, input)
+            result = _read_drop_path(reader, layer, input)
+            return self.skip(module, input) if result is input else result
         if kind is torch.nn.Dropout and effects.is_known_function(forward):
             guards.require("{}({}) is {}", _is_idle, layer, _is_idle(module))
             if _is_idle(module):
-                return input
+                return self.skip(module, input)
         helper = (
             guards.of_class(kind, "_conv_forward") if hasattr(kind, "_conv_forward") else forward
         )
@@ -99,6 +100,10 @@ class Fuser:
         guards.require("'_conv_forward' not in {}.__dict__", layer)
         is_dense = kind in _PRODUCTS and not stand_in.is_patched(kind)
         return reader.emit_layer(_PRODUCTS[kind] if is_dense else "forward", layer, input)
+
+    def skip(self, layer: torch.nn.Module, input: object) -> object:
+        """Stands for a layer that does nothing, as it is now."""
+        return input
 
     def read_call(
         self,

@@ -111,6 +111,10 @@ class _Reviewer(Fuser):
     def is_served(self, layer: Module) -> bool:
         return layer in _LOG.get().served
 
+    def skip(self, layer: Module, input: object) -> object:
+        _LOG.get().idle.add(layer)
+        return input
+
     def call_apart(self, function: FunctionType) -> Callable[..., object]:
         apart = Function(function, type(self))
         _note_unreadable(apart)

@@ -19,6 +19,7 @@ class Log:
         self.served: set[Module] = set()
         self.callers: list[Module] = []
         self.watched: set[Module] = set()
+        self.idle: set[Module] = set()
         self.ours: set[Module] = set()
         self.unread: dict[str, str] = {}  # from a place in the source to the reason
         self._verdicts: dict[Module, dict[str, None]] = collections.defaultdict(dict)
@@ -88,7 +89,7 @@ class Log:
         if module._modules:
             return bool(self._verdicts[module] and module._parameters)
         has_forward = inspect.getattr_static(module, "forward") is not Module.forward
-        return has_forward and type(module) is not torch.nn.Identity
+        return has_forward and type(module) is not torch.nn.Identity and module not in self.idle
 
 
 def _listed(items: Iterable[str]) -> str:
