@@ -46,8 +46,6 @@ def run_job(job: Job, turn: turns.Turns) -> report.Record:
             if job.compiles:
                 steps["compiled"] = Step(workload, "compile", replays=True)
                 record["start s, compiled"] = steps["compiled"].start()
-                steps["backend"] = Step(workload, "backend", replays=True)
-                steps["backend"].start()
                 print("compiled:", workload.model, workload.batch, flush=True)
             torch.backends.cudnn.benchmark = False  # whose search would take longer than these do
             tiny = Step(dataclasses.replace(workload, batch=2), "eager")
@@ -107,8 +105,6 @@ def time_in_turn(steps: dict[str, Step], tiny: Step, shared: Workspaces) -> repo
         record |= {f"peak GiB, {name}": steps[name].peak_memory()}
     record |= {"start s, ours": start}
     record |= {"GiB, no graphs": without, "GiB, ours": reserved}
-    if "backend" in wall:
-        record |= {"vs compiled, backend": wall["compiled"] / wall["backend"]}
     peers = wall.keys() & {"stock", "compiled"}
     return record | {f"vs {name}": wall[name] / wall["ours"] for name in sorted(peers)[::-1]}
 

@@ -58,7 +58,8 @@ def run(
             turns = Turns(manager.Lock(), manager.Barrier(len(wave)), manager.Semaphore(_FEW))
             futures = [pool.submit(work, job, turns) for job in wave]
             for future in as_completed(futures):
-                if future.exception():
+                if error := future.exception():
+                    print(f"A job failed: {error!r}", flush=True)  # the others may take long to end
                     turns.barrier.abort()  # or the others would wait for it forever
                     future.result()
             yield from (future.result() for future in futures)

@@ -440,8 +440,7 @@ def test_super_follows_the_classes_as_they_are_now(monkeypatch):
     class Split(Middle):
         def forward(self, x):
             x = super().forward(x)
-            assert x.numel()  # which runs as Python, and so splits the function
-            with torch.no_grad():
+            with torch.no_grad():  # which runs as Python, and so splits the function
                 offset = super().forward(x * x)
             return super().forward(x + offset)
 
