@@ -135,7 +135,8 @@ def test_flops_are_stocks(case, device):
         counts.append((forward, counter.get_total_flops()))
     assert counts[0][0] == counts[1][0]
     # Stock's count of a backward takes in any padding that it has had to add apart.
-    assert counts[0] == counts[1] or isinstance(case.options["padding"], str)
+    pads_apart = case.name == "causal_conv1d" or isinstance(case.options.get("padding"), str)
+    assert counts[0] == counts[1] or pads_apart
 
 
 @tiny

@@ -14,7 +14,14 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import torch_ext
-from tests import pointwise_stand_in, test_chain, test_convnext, test_graph, test_pointwise
+from tests import (
+    pointwise_stand_in,
+    test_causal,
+    test_chain,
+    test_convnext,
+    test_graph,
+    test_pointwise,
+)
 from tests.cases import TINY, TYPICAL
 from tests.checks import results, upstream_gradient
 from tests.graphs import Rig
@@ -50,6 +57,7 @@ def sound_calls(device):
             test_pointwise.call_every_other_op(device)
         block = torch_ext.accelerate(test_convnext.FORMS["timm"](0.5).to(device))
         block(test_convnext.images().float().to(device)).sum().backward()
+        test_causal.call_every_other_op(device)
         x = channels_last(torch.randn(2, 4, 6, 6, device=device))
         with torch.no_grad():
             torch_ext.accelerate(two_blocks().to(device).eval())(x)
@@ -91,7 +99,7 @@ def guessed_call(op, device):
     kinds["List[Tensor]"] = lambda: [torch.rand(3, device=device)]
     required = [one for one in op._schema.arguments if not one.has_default_value()]
     arguments = {one.name: kinds.get(str(one.type), type(None))() for one in required}
-    if "conv" in op.name():
+    if "depthwise" in op.name():
         arguments["weight"] = torch.rand(2, 1, 3, 3, device=device)
     if "result" in arguments and ("conv" in op.name() or "adaptive" in op.name()):
         arguments["result"] = torch.rand(2, 2, 1, 1, device=device)
@@ -110,6 +118,11 @@ def guessed_call(op, device):
         arguments |= {
             f"{one}_weight": torch.rand(2, 2, device=device) for one in ("reduce", "expand")
         }
+    if "::causal" in op.name():
+        sizes = {"input": (2, 2, 3), "x": (2, 2), "conv_state": (2, 2, 3), "weight": (2, 3)}
+        arguments = {k: torch.rand(sizes[k], device=device) for k in arguments if k in sizes}
+        if "varlen" in op.name():
+            arguments |= {"cu_seqlens": torch.arange(3, device=device), "state_len": 2}
     if "normalized_shape" in arguments:
         arguments["normalized_shape"] = [3]
     if "response" in op.name():

@@ -11,6 +11,7 @@ struct PartialSums {
   const void* first = nullptr;
   int64_t count = 0, pitch = 0;
   View total;
+  int width = 1;  // its length, as a multiple of the task's
 };
 
 struct PartialSumsTask {

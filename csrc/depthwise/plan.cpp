@@ -17,6 +17,7 @@ constexpr Family kGpuFamilies[] = {
     {plan_nhwc, true},            // 3x3, 5x5 and 7x7 at stride 1 or 2
     {plan_nchw, true},            // likewise
     {plan_direct_square, true},   // such filters where no staging suits the layout
+    {plan_causal, false},         // causal filters of up to four taps
     {plan_conv1d, true},          // contiguous sequences at stride 1
     {plan_toeplitz, true},        // large 16-bit filters at stride 1
     {plan_stride1, true},         // any other at stride 1
@@ -78,7 +79,7 @@ const char* Plan::name() const {
   constexpr const char* kNames[] = {"cpu",          "direct_generic", "nhwc_fma",
                                     "nhwc_mma",     "nchw_fma",       "nchw_mma",
                                     "conv1d_fma",   "conv1d_mma",     "direct_stride1",
-                                    "toeplitz_mma", "direct_square",  "nhwc_small_map_mma"};
+                                    "toeplitz_mma", "direct_square",  "nhwc_small_map_mma", "conv1d_causal"};
   return kNames[int(kernel)];
 }
 

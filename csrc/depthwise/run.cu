@@ -1,5 +1,6 @@
 #include "common/cuda/launch.cuh"
 #include "common/cuda/ptx.cuh"
+#include "depthwise/conv1d/causal.h"
 #include "depthwise/definition.cuh"
 #include "depthwise/kernels.h"
 #include "depthwise/moments.h"
@@ -33,6 +34,12 @@ __global__ void finish_parameter_gradients(const __grid_constant__ Problem p, in
   store_parameter_gradient<T>(p, channel, tap, p.w.filter, sum);
 }
 
+void run_causal(const Problem& p, const Plan& plan, const Device& device) {
+  causal::Problem own = as_causal(p);
+  own.plan = plan.as<CausalPlan>().own;
+  causal::run(own, device);
+}
+
 }  // namespace
 
 void run(const Problem& given, const Plan& plan, const Device& device) {
@@ -44,6 +51,7 @@ void run(const Problem& given, const Plan& plan, const Device& device) {
     case Kernel::nhwc_small_map_mma: run_nhwc_small_map_mma(p, plan, device); break;
     case Kernel::nchw_fma: run_nchw_fma(p, plan, device); break;
     case Kernel::nchw_mma: run_nchw_mma(p, plan, device); break;
+    case Kernel::conv1d_causal: run_causal(p, plan, device); break;
     case Kernel::conv1d_mma: run_conv1d_mma(p, plan, device); break;
     case Kernel::conv1d_fma: run_conv1d_fma(p, plan, device); break;
     case Kernel::direct_stride1: run_direct_stride1(p, plan, device); break;

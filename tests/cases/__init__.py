@@ -6,6 +6,7 @@ that take numerical derivatives or compile.
 
 from tests.cases import (
     batch_norm,
+    causal,
     depthwise,
     glu,
     layer_norm,
@@ -15,7 +16,17 @@ from tests.cases import (
     squeeze_excite,
 )
 
-OPERATORS = [depthwise, glu, batch_norm, pool, max_pool, squeeze_excite, layer_norm, response_norm]
+OPERATORS = [
+    depthwise,
+    glu,
+    batch_norm,
+    pool,
+    max_pool,
+    squeeze_excite,
+    layer_norm,
+    response_norm,
+    causal,
+]
 CASES, TYPICAL, TINY = (
     [case for operator in OPERATORS for case in getattr(operator, table)]
     for table in ("CASES", "TYPICAL", "TINY")

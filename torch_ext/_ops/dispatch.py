@@ -113,14 +113,22 @@ def expect_tensors(op: str, **arguments: object) -> None:
             raise TypeError(f"torch_ext.{op}: expected {name} to be a tensor, got {got}")
 
 
-def expect_out(op: str, out: Tensor, shape: Sequence[int], like: Tensor) -> None:
+def expect_tensors_or_none(op: str, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None and not isinstance(value, Tensor):
+            expect_tensors(op, **{name: value})
+
+
+def expect_out(
+    op: str, out: Tensor, shape: Sequence[int], like: Tensor, argument: str = "out"
+) -> None:
     for name, expected, got in (
         ("of shape", list(shape), list(out.shape)),
         ("to be", like.dtype, out.dtype),
         ("on", like.device, out.device),
     ):
         if expected != got:
-            message = f"expected out {name} {expected}, got {got}".replace("torch.", "")
+            message = f"expected {argument} {name} {expected}, got {got}".replace("torch.", "")
             raise RuntimeError(f"torch_ext.{op}: {message}")
 
 

@@ -106,9 +106,7 @@ class LayerNorm(Step):
 
     def check(self, input: Tensor) -> Tensor:
         self.shape = shape_of(self.name, "normalized_shape", self.normalized_shape)
-        for name, vector in ("weight", self.weight), ("bias", self.bias):
-            if not (vector is None or isinstance(vector, Tensor)):
-                dispatch.expect_tensors(self.name, **{name: vector})
+        dispatch.expect_tensors_or_none(self.name, weight=self.weight, bias=self.bias)
         if self.centres or self.eps is not None:
             expect_number(self.name, "eps", self.eps)
         if not (self.dim is None or type(self.dim) is int):

@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module
 
 from torch_ext._ops.op import RECORDS
-from torch_ext.fusion import _adapters, layers
+from torch_ext.fusion import _adapters, _mixers, layers
 from torch_ext.fusion._attachment import attach, attachment_of, can_attach
 from torch_ext.fusion._replay.replayer import attach_replayers
 from torch_ext.nn._converted import CONVERSIONS, Layer
@@ -66,6 +66,7 @@ def served(module: Module) -> Iterator[Module]:
     is_needed = isinstance(module, Layer) or _adapters.why_left(module) is None
     is_stock = type(module).__module__.startswith("torch.nn.")
     is_block = not is_stock and any(one.may_lie_within(module) for one in RECORDS.values())
+    is_block = is_block or _mixers.is_mixer(module)
     for child in module.children():
         for found in served(child):
             is_block = True

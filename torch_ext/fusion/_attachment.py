@@ -17,7 +17,7 @@ from torch._C._dynamo import eval_frame
 from torch.nn import Module
 
 from torch_ext._ops import dispatch
-from torch_ext.fusion import _adapters
+from torch_ext.fusion import _adapters, _mixers
 from torch_ext.fusion._eager import Fuser
 from torch_ext.fusion._programs import Function
 from torch_ext.fusion._source import effects
@@ -32,6 +32,7 @@ class Attachment:
 
     def __init__(self) -> None:
         self._function: Function | None = None  # whose guards hold for any module
+        self._is_mixer: bool | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), ()
@@ -59,6 +60,10 @@ class Attachment:
     def call(
         self, module: Module, arguments: Sequence[object], keywords: Mapping[str, object]
     ) -> object:
+        if self._is_mixer is None:
+            self._is_mixer = _mixers.is_mixer(module)
+        if self._is_mixer:
+            return _mixers.serve(module, arguments, keywords)
         forward = self._forward_for(module, arguments, keywords)
         if forward is None:
             return Module._call_impl(module, *arguments, **keywords)

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from torch_ext._ops import dispatch, stand_in
 from torch_ext._ops.op import Step, records_by_function
-from torch_ext.fusion import _adapters, _calls, _drop_path, _fused, _patterns
+from torch_ext.fusion import _adapters, _calls, _drop_path, _fused, _mixers, _patterns
 from torch_ext.fusion._matcher import Matcher, Product, Site
 from torch_ext.fusion._programs import Function
 from torch_ext.fusion._source import effects
@@ -133,6 +133,9 @@ class Fuser:
         varying = 2 if function is F.pad else 1  # sides may follow from sizes
         folded = *arguments[:varying], *map(reader.folded, arguments[varying:])
         return reader.emit(reader.guards.value_of(callee), *folded, **options)
+
+    def must_call(self, module: torch.nn.Module) -> bool:
+        return _mixers.is_mixer(module)
 
     def call_apart(self, function: FunctionType) -> Callable[..., object]:
         return Function(function, type(self))

@@ -15,7 +15,7 @@ from torch.nn import Module
 
 from torch_ext._ops import run
 from torch_ext._ops.op import Step
-from torch_ext.fusion import _adapters, _calls
+from torch_ext.fusion import _adapters, _calls, _mixers
 from torch_ext.fusion._accelerate import expect_model, served
 from torch_ext.fusion._attachment import Attachment, attach, can_attach
 from torch_ext.fusion._eager import Fuser, fused_run
@@ -198,4 +198,6 @@ class _Witness(Attachment):
             )
         if module not in log.ours:
             log.leave(module, reason)
+        for one in _mixers.filters_of(module) if module in log.ours else ():
+            log.fuse(one)
         return result

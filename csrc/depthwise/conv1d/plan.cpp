@@ -1,6 +1,7 @@
 // Plans for sequences that are runs of memory.
 #include <climits>
 
+#include "depthwise/conv1d/causal.h"
 #include "depthwise/conv1d/tiling.h"
 #include "depthwise/stride1.h"
 
@@ -18,6 +19,21 @@ bool suits_conv1d(const Problem& p) {
 }
 
 }  // namespace
+
+Plan plan_causal(const Problem& p, const DeviceLimits& limits, int64_t) {
+  const bool is_causal = p.w.dilation == 1 && p.w.pad == p.w.filter - 1 && p.w.output >= p.w.input;
+  const bool knows_activation = !p.activation || p.activation.kind == Activation::silu;
+  if (!suits_stride1(p) || !is_one_row(p) || p.h.pad || !is_causal || !knows_activation) return {};
+  const causal::Problem own = as_causal(p);
+  CausalPlan plan{{.kernel = Kernel::conv1d_causal, .threads = causal::kThreads, .stages = 1, .channels = 1},
+                  causal::make_plan(own, limits)};
+
+  // The other families do better with what is not aligned.
+  const int64_t partials = int64_t(p.batch) * plan.own.segments;
+  if (plan.own.vector == 1 || partials > most_splits(partial_bytes(p))) return {};
+  plan.splits = plan.partials = partials, plan.blocks = ceil_div(plan.own.threads, plan.threads);
+  return Plan(plan);
+}
 
 Plan plan_conv1d(const Problem& p, const DeviceLimits& limits, int64_t) {
   if (!suits_stride1(p) || !suits_conv1d(p)) return {};

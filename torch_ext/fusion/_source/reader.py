@@ -44,6 +44,9 @@ class Client(Protocol):
         keywords: Mapping[str, object],
     ) -> object: ...
 
+    def must_call(self, module: Module) -> bool:
+        """Whether the client has made its call do more than its `forward`."""
+
     def call_apart(self, function: FunctionType) -> Callable[..., object]:
         """Stands in for a method that cannot be part of its caller's graph."""
 
@@ -104,6 +107,7 @@ class Reader(Builder):
             isinstance(layer, torch.jit.ScriptModule)
             or self.guards.of_class(type(layer), "__call__") is not Module.__call__
             or self.guards.is_watched(module)
+            or self.client.must_call(layer)
         ):
             raise UnreadableError("its call does more than its forward")
         is_plain = self.is_plain((*arguments, *keywords.values()))
