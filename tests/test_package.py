@@ -21,7 +21,7 @@ from torch_ext import __main__ as command_line
 from torch_ext import _library
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = "functional", "nn", "optim", "graph", "dtypes"
+PACKAGES = "causal_conv1d", "functional", "nn", "optim", "graph", "dtypes"
 INSTRUCTION_SETS = {"baseline": "default", "avx2": "avx2", "avx512": "avx512"}
 
 
@@ -72,6 +72,9 @@ torch_ext::adaptive_avg_pool2d(Tensor input, SymInt[2] output_size) -> Tensor
 torch_ext::avg_pool1d(Tensor input, int[1] kernel_size, int[1] stride=[], int[1] padding=[0], bool ceil_mode=False, bool count_include_pad=True) -> Tensor
 torch_ext::avg_pool2d(Tensor input, int[2] kernel_size, int[2] stride=[], int[2] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor
 torch_ext::batch_norm(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, Tensor? bias=None, bool training=False, float momentum=0.10000000000000001, float eps=1.0000000000000001e-05, *, str? activation=None, float negative_slope=0.01, Tensor? residual=None) -> Tensor
+torch_ext::causal_conv1d(Tensor input, Tensor weight, Tensor? bias=None, Tensor? seq_idx=None, Tensor? initial_states=None, *, str? activation=None) -> Tensor
+torch_ext::causal_conv1d_update(Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias=None, str? activation=None, Tensor? cache_seqlens=None, Tensor? conv_state_indices=None) -> Tensor
+torch_ext::causal_conv1d_varlen_states(Tensor x, Tensor cu_seqlens, int state_len) -> Tensor
 torch_ext::depthwise_conv1d(Tensor input, Tensor weight, Tensor? bias=None, int[1] stride=[1], int[1] padding=[0], int[1] dilation=[1], *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext::depthwise_conv1d.padding(Tensor input, Tensor weight, Tensor? bias=None, int[1] stride=[1], str padding="valid", int[1] dilation=[1], *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext::depthwise_conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, int[2] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
@@ -83,6 +86,7 @@ torch_ext::max_pool2d(Tensor input, int[2] kernel_size, int[2] stride=[], int[2]
 torch_ext::rms_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None, *, int? dim=None) -> Tensor
 torch_ext::squeeze_excite(Tensor input, Tensor reduce_weight, Tensor? reduce_bias, Tensor expand_weight, Tensor? expand_bias, *, str? activation="relu", str gate="sigmoid") -> Tensor
 torch_ext.accelerate(model, *, cuda_graphs=False, keep_classes=False)
+torch_ext.causal_conv1d
 torch_ext.dtypes
 torch_ext.explain(model, *inputs, **keywords)
 torch_ext.functional
@@ -90,6 +94,11 @@ torch_ext.graph
 torch_ext.nn
 torch_ext.optim
 torch_ext.revert(model)
+torch_ext.causal_conv1d.causal_conv1d_fn(x, weight, bias=None, seq_idx=None, initial_states=None, return_final_states=False, final_states_out=None, activation=None)
+torch_ext.causal_conv1d.causal_conv1d_update(x, conv_state, weight, bias=None, activation=None, cache_seqlens=None, conv_state_indices=None)
+torch_ext.causal_conv1d.causal_conv1d_varlen_states(x, cu_seqlens, state_len)
+torch_ext.causal_conv1d.cpp_functions
+torch_ext.causal_conv1d.install()
 torch_ext.functional.adamw_(params, grads, exp_avgs, exp_avg_sqs, steps, max_exp_avg_sqs=(), residuals=(), *, lr=0.001, beta1=0.9, beta2=0.999, eps=1e-08, weight_decay=0.01, maximize=False, formula='torch', compensation=None, seed=0, max_grad_norm=None, grad_scale=None, found_inf=None)
 torch_ext.functional.adaptive_avg_pool1d(input, output_size, *, out=None)
 torch_ext.functional.adaptive_avg_pool2d(input, output_size, *, out=None)

@@ -1,8 +1,9 @@
 // Short filters where channels are adjacent in memory.
 //
 // A thread has V channels, and slides a window down one segment of a sequence, four tokens at a
-// time. Its next tokens arrive in slots of its own in shared memory. Backward works the activation's
-// input out again, and spreads each token's gradient over the window, whose oldest is then complete.
+// time. Its next tokens arrive in slots of its own in shared memory. Backward works the
+// activation's input out again, and spreads each token's gradient over the window, whose oldest is
+// then complete.
 #include "causal/short.cuh"
 
 namespace torch_ext::causal {
@@ -21,14 +22,16 @@ struct Cursor {
 };
 
 template <typename T, int V, bool kBackward, bool kHasSilu>
-__global__ void __launch_bounds__(kThreads, kBackward ? 4 : 5) slide(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads, kBackward ? 4 : 5)
+    slide(const __grid_constant__ Problem p) {
   using Item = Pack<T, V>;
   using Slot = std::conditional_t<V == 1, uint32_t, Item>;
   constexpr int kStages = (sizeof(T) == 2 ? 3 : 2) + !kBackward, kMasks = (1 + kBackward) * kGroup;
   constexpr int kLag = kBackward * kHalo;
   const unsigned index = blockIdx.x * kThreads + threadIdx.x, groups = p.channels / V;
   const int channel = index % groups * V, partial = index / groups, n = partial / p.plan.segments;
-  const int first = partial % p.plan.segments * p.plan.span, end = min(first + p.plan.span, p.outputs);
+  const int first = partial % p.plan.segments * p.plan.span,
+            end = min(first + p.plan.span, p.outputs);
   const int reach = min(end + kLag, p.outputs), inputs_end = min(reach, p.length);
   await_previous_kernel();
   if (index >= p.plan.threads) return;
@@ -40,19 +43,23 @@ __global__ void __launch_bounds__(kThreads, kBackward ? 4 : 5) slide(const __gri
   Cursor<const uint8_t, 1> masks{p.masks_of(n) + first, p.sequences ? reach - first : 0};
   const auto fetch = [&](Cursor<const T, V>& cursor, const View& view, int part) {
     UNROLL for (int i = 0; i < kGroup; ++i) {
-      copy_async<sizeof(Slot)>(&ring.template part<Item>(part + i), cursor.at(view, i), i < cursor.left);
+      copy_async<sizeof(Slot)>(&ring.template part<Item>(part + i), cursor.at(view, i),
+                               i < cursor.left);
     }
     cursor.advance(view);
   };
   const auto request = [&] {
     if (V > 1) fetch(inputs, p.input, 0);
     if (V > 1 && kBackward) fetch(gradients, p.gradient, kGroup);
-    if (p.sequences) copy_async<4>(&ring.template part<uint32_t>(kMasks), masks.next, masks.left > 0);
+    if (p.sequences)
+      copy_async<4>(&ring.template part<uint32_t>(kMasks), masks.next, masks.left > 0);
     masks.next += kGroup, masks.left -= kGroup;
   };
-  const auto take = [&](Cursor<const T, V>& cursor, const View& view, int part, float (*values)[V]) {
+  const auto take = [&](Cursor<const T, V>& cursor, const View& view, int part,
+                        float (*values)[V]) {
     UNROLL for (int i = 0; i < kGroup; ++i) {
-      const void* const lone = i < cursor.left ? static_cast<const void*>(cursor.at(view, i)) : &zero_bits;
+      const void* const lone =
+          i < cursor.left ? static_cast<const void*>(cursor.at(view, i)) : &zero_bits;
       Item(V > 1 ? ring.template part<Item>(part + i) : Item::load(lone)).to(values[i]);
     }
     if (V == 1) cursor.advance(view);
@@ -62,7 +69,8 @@ __global__ void __launch_bounds__(kThreads, kBackward ? 4 : 5) slide(const __gri
   // Both begin with the three tokens before the group.
   float x[kHalo + kGroup][V], dx[kHalo + kGroup][V] = {};
   T before[kHalo][V];
-  UNROLL for (int i = 0; i < kHalo * V; ++i) before[i / V][i % V] = token_at<T>(p, n, channel + i % V, first + i / V - kHalo);
+  UNROLL for (int i = 0; i < kHalo * V; ++i) before[i / V][i % V] =
+      token_at<T>(p, n, channel + i % V, first + i / V - kHalo);
   Filters<T, V> filters(p, channel);
   UNROLL for (int i = 0; i < kHalo * V; ++i) x[i / V][i % V] = widen(before[i / V][i % V]);
 
@@ -73,7 +81,8 @@ __global__ void __launch_bounds__(kThreads, kBackward ? 4 : 5) slide(const __gri
     float values[kGroup][V];
     take(inputs, p.input, 0, x + kHalo);
     if (kBackward) take(gradients, p.gradient, kGroup, values);
-    const uint32_t bits = width_masks(p) & (p.sequences ? ring.template part<uint32_t>(kMasks) : ~0u);
+    const uint32_t bits =
+        width_masks(p) & (p.sequences ? ring.template part<uint32_t>(kMasks) : ~0u);
     UNROLL for (int i = 0; i < kGroup; ++i) {
       filters.template apply<kBackward, kHasSilu>(bits, i, x + i, values[i], dx + i);
       const Item result = Item::from(values[i]);

@@ -10,7 +10,8 @@ namespace torch_ext::causal {
 namespace {
 
 template <typename T, bool kIsAligned, bool kHasMasks, bool kBackward, bool kHasSilu>
-__global__ void __launch_bounds__(kThreads, kBackward ? 6 : 8) sweep(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads, kBackward ? 6 : 8)
+    sweep(const __grid_constant__ Problem p) {
   constexpr int kTokens = tokens_of(sizeof(T)), kStages = 4 - kBackward;
   using Item = Pack<T, kTokens>;
   using Halo = Pack<T, kShortTaps>;
@@ -41,10 +42,12 @@ __global__ void __launch_bounds__(kThreads, kBackward ? 6 : 8) sweep(const __gri
       copy_async<16>(&ring.template part<Item>(kInput), input, ahead < inputs);
       if (kBackward) copy_async<16>(&ring.template part<Item>(kGradient), gradient, ahead < reach);
       const bool has_halo = ahead >= lowest_with_halo && ahead <= highest_with_halo;
-      if (lane == 0) copy_async<sizeof(Halo)>(&ring.template part<Halo>(kEarlier), input - kShortTaps, has_halo);
+      if (lane == 0)
+        copy_async<sizeof(Halo)>(&ring.template part<Halo>(kEarlier), input - kShortTaps, has_halo);
       input -= tile, gradient -= tile;
     }
-    if (kHasMasks && p.sequences) copy_async<kTokens>(&ring.template part<Masks>(kMasks), masks, ahead < reach);
+    if (kHasMasks && p.sequences)
+      copy_async<kTokens>(&ring.template part<Masks>(kMasks), masks, ahead < reach);
     masks -= tile, ahead -= tile;
   };
   const auto take = [&](Part part, const T*& next, int64_t stride, unsigned count, float* values) {
@@ -52,7 +55,8 @@ __global__ void __launch_bounds__(kThreads, kBackward ? 6 : 8) sweep(const __gri
       Item(ring.template part<Item>(part)).to(values);
     } else {
       UNROLL for (int i = 0; i < kTokens; ++i) {
-        values[i] = widen(*(offset + i < count ? next + i * stride : reinterpret_cast<const T*>(&zero_bits)));
+        values[i] = widen(
+            *(offset + i < count ? next + i * stride : reinterpret_cast<const T*>(&zero_bits)));
       }
       next -= tile * stride;
     }
@@ -72,13 +76,15 @@ __global__ void __launch_bounds__(kThreads, kBackward ? 6 : 8) sweep(const __gri
     if (kBackward) take(kGradient, gradient, p.gradient.h, reach, values);
     if (kIsAligned) Halo(ring.template part<Halo>(kEarlier)).to(earlier);
     UNROLL for (int i = 0; i < kHalo; ++i) {
-      if (!kIsAligned) earlier[1 + i] = widen(token_at<T>(p, n, channel, first + offset + i - kHalo));
+      if (!kIsAligned)
+        earlier[1 + i] = widen(token_at<T>(p, n, channel, first + offset + i - kHalo));
       if (kIsAligned && first + offset == 0) earlier[1 + i] = widen(opening[i]);
       const float handed = __shfl_up_sync(kAllLanes, x[kTokens + i][0], 1, lanes);
       x[i][0] = lane ? handed : earlier[1 + i];
     }
     Masks bits = ring.template part<Masks>(kMasks);
-    UNROLL for (uint32_t& word : bits.items) word = !kHasMasks ? ~0u : width_masks(p) & (p.sequences ? word : ~0u);
+    UNROLL for (uint32_t& word : bits.items) word =
+        !kHasMasks ? ~0u : width_masks(p) & (p.sequences ? word : ~0u);
     UNROLL for (int i = 0; i < kTokens; ++i) {
       filters.template apply<kBackward, kHasSilu>(bits.items[i / 4], i, x + i, values + i, dx + i);
     }
@@ -105,7 +111,8 @@ __global__ void __launch_bounds__(kThreads, kBackward ? 6 : 8) sweep(const __gri
   if (kBackward && p.weight_sums) {
     UNROLL for (auto& tap : filters.grad_taps) tap[0] = warp_sum(tap[0], 1, lanes);
     filters.grad_bias[0] = warp_sum(filters.grad_bias[0], 1, lanes);
-    if (is_live && lane == 0) filters.store_sums(p, int64_t(n) * p.plan.segments + segment, channel);
+    if (is_live && lane == 0)
+      filters.store_sums(p, int64_t(n) * p.plan.segments + segment, channel);
   }
 }
 
@@ -113,10 +120,13 @@ __global__ void __launch_bounds__(kThreads, kBackward ? 6 : 8) sweep(const __gri
 
 void run_along_tokens(const Problem& p, const Device& device) {
   enum Kind { kUnaligned, kMasked, kPlain };
-  const Kind kind = p.plan.vector == 1 ? kUnaligned : p.sequences || p.width < kShortTaps ? kMasked : kPlain;
+  const Kind kind = p.plan.vector == 1                    ? kUnaligned
+                    : p.sequences || p.width < kShortTaps ? kMasked
+                                                          : kPlain;
   dispatch_kind(p, [&]<typename T, typename Backward, typename Silu>(T, Backward, Silu) {
     dispatch_value<kUnaligned, kMasked, kPlain>(kind, [&]<typename Own>(Own) {
-      constexpr auto kKernel = sweep<T, Own::value != kUnaligned, Own::value != kPlain, Backward::value, Silu::value>;
+      constexpr auto kKernel =
+          sweep<T, Own::value != kUnaligned, Own::value != kPlain, Backward::value, Silu::value>;
       launch<kKernel>(device, grid_of(p.plan), p);
     });
   });

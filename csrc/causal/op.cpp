@@ -20,9 +20,10 @@ void expect_dimensions(const Argument& argument, int count, const char* shape) {
 // Returns its width.
 int expect_filter(const Argument& weight, const Argument& bias, const Argument& x) {
   weight.expect_device_of(x), bias.expect_device_of(x).expect_sizes({x.sizes[1]});
-  if (weight.dim() != 2 || weight.sizes[0] != x.sizes[1] || weight.sizes[1] < 1 || weight.sizes[1] >= kSizeLimit) {
-    fail(x.op, "expected weight of shape [", x.sizes[1], ", width], with a width from 1 to 2^29, got ",
-         Listed{weight.sizes});
+  if (weight.dim() != 2 || weight.sizes[0] != x.sizes[1] || weight.sizes[1] < 1 ||
+      weight.sizes[1] >= kSizeLimit) {
+    fail(x.op, "expected weight of shape [", x.sizes[1],
+         ", width], with a width from 1 to 2^29, got ", Listed{weight.sizes});
   }
   return weight.sizes[1];
 }
@@ -87,16 +88,18 @@ Tensor forward(Tensor x, Tensor weight, OptionalTensor bias, OptionalTensor seq_
 
 // Writes the gradient of x if it is given a place. Returns those of the weight, the bias and the
 // states, or else empty tensors: compilers take no optional result beside a mutation.
-std::tuple<Tensor, Tensor, Tensor> backward(
-    Tensor x, Tensor weight, OptionalTensor bias, OptionalTensor seq_idx, OptionalTensor states,
-    bool has_silu, Tensor grad_output, OptionalTensor grad_input, bool needs_parameters,
-    bool needs_states) {
+std::tuple<Tensor, Tensor, Tensor> backward(Tensor x, Tensor weight, OptionalTensor bias,
+                                            OptionalTensor seq_idx, OptionalTensor states,
+                                            bool has_silu, Tensor grad_output,
+                                            OptionalTensor grad_input, bool needs_parameters,
+                                            bool needs_states) {
   Call call(x, weight, bias, seq_idx, states, has_silu);
   Problem& p = call.p;
   const Argument gradient(Call::kOp, "dout", grad_output), dx(Call::kOp, "dx", grad_input);
   p.backward = true, p.gradient = gradient.expect_like(call.x).expect_sizes(call.x.sizes).view();
   p.result = dx.expect_like(call.x).expect_sizes(call.x.sizes).view();
-  expect_separate({&dx}, {&call.x, &call.weight, &call.bias, &call.seq_idx, &call.states, &gradient});
+  expect_separate({&dx},
+                  {&call.x, &call.weight, &call.bias, &call.seq_idx, &call.states, &gradient});
   const DeviceScope device(call.x);
 
   // Autograd may hand over a gradient in the other layout. One copy costs less than a slow kernel.
@@ -120,12 +123,15 @@ std::tuple<Tensor, Tensor, Tensor> backward(
   OptionalTensor partials;
   if (needs_parameters) {
     const int64_t taps = int64_t(p.channels) * p.width, pitch = taps + p.channels;
-    if (pitch >= kSizeLimit) fail(Call::kOp, "expected a weight of under 2^29 elements, got ", Listed{call.weight.sizes});
+    if (pitch >= kSizeLimit)
+      fail(Call::kOp, "expected a weight of under 2^29 elements, got ", Listed{call.weight.sizes});
     const DType wide = accumulator_of(p.dtype);
-    char* const data = static_cast<char*>(partials.emplace(call.x.allocate({p.partial_count(), pitch}, {pitch, 1}, wide)).data_ptr());
+    char* const data = static_cast<char*>(
+        partials.emplace(call.x.allocate({p.partial_count(), pitch}, {pitch, 1}, wide)).data_ptr());
     p.weight_sums = {data, wide, pitch, p.width, 1};
     p.bias_sums = {data ? data + taps * size_of(wide) : nullptr, wide, pitch, 1};
-    of_weight = {data, p.partial_count(), pitch, {of_weight.total.data, of_weight.total.dtype, 1}, p.width};
+    of_weight = {
+        data, p.partial_count(), pitch, {of_weight.total.data, of_weight.total.dtype, 1}, p.width};
     of_bias = {p.bias_sums.data, p.partial_count(), pitch, of_bias.total};
   }
   call.launch(device);
@@ -133,8 +139,9 @@ std::tuple<Tensor, Tensor, Tensor> backward(
   return results;
 }
 
-Tensor update(Tensor x_tensor, Tensor state_tensor, Tensor weight_tensor, OptionalTensor bias_tensor,
-              bool has_silu, OptionalTensor positions_tensor, OptionalTensor rows_tensor) {
+Tensor update(Tensor x_tensor, Tensor state_tensor, Tensor weight_tensor,
+              OptionalTensor bias_tensor, bool has_silu, OptionalTensor positions_tensor,
+              OptionalTensor rows_tensor) {
   constexpr const char* kOp = "causal_conv1d_update";
   const Argument x(kOp, "x", x_tensor), states(kOp, "conv_state", state_tensor);
   const Argument weight(kOp, "weight", weight_tensor), bias(kOp, "bias", bias_tensor);
@@ -156,7 +163,8 @@ Tensor update(Tensor x_tensor, Tensor state_tensor, Tensor weight_tensor, Option
   run(Update{has_silu, batch, channels, width, x.dim() == 2 ? 1 : int(x.sizes[2]),
              int(states.sizes[0]), int(states.sizes[2]), x.view(), weight.view(), bias.view(),
              states.view(), Argument(kOp, "output", output).view(),
-             indices_of(positions, positions_tensor, x, {batch}), indices_of(rows, rows_tensor, x, {batch})},
+             indices_of(positions, positions_tensor, x, {batch}),
+             indices_of(rows, rows_tensor, x, {batch})},
       device);
   return output;
 }
@@ -173,7 +181,8 @@ Tensor endings(Tensor x_tensor, Tensor bounds_tensor, int64_t state_length) {
   const Tensor states = allocate_sequences(x, {batch, channels, state_length}, true);
   const DeviceScope device(x);
   run(Endings{batch, channels, int(state_length), x.sizes[0], x.view(),
-              Argument(kOp, "states", states).view(), indices_of(bounds, bounds_tensor, x, bounds.sizes)},
+              Argument(kOp, "states", states).view(),
+              indices_of(bounds, bounds_tensor, x, bounds.sizes)},
       device);
   return states;
 }
@@ -183,7 +192,8 @@ Tensor endings(Tensor x_tensor, Tensor bounds_tensor, int64_t state_length) {
 #ifndef USE_CUDA
 STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::string shared =
-      "Tensor x, Tensor weight, Tensor? bias, Tensor? seq_idx, Tensor? initial_states, bool has_silu";
+      "Tensor x, Tensor weight, Tensor? bias, Tensor? seq_idx, Tensor? initial_states, bool "
+      "has_silu";
   library.def(("_causal_forward(" + shared + ") -> Tensor").c_str());
   library.def(("_causal_backward(" + shared +
                ", Tensor dout, Tensor(a!)? dx, bool needs_parameters, bool needs_states) "

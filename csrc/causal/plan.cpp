@@ -8,29 +8,28 @@
 namespace torch_ext::causal {
 namespace {
 
-int knob(const char* name, int usual) { const char* v = getenv(name); return v ? atoi(v) : usual; }
-
 // Whether every sequence can move in vectors along the axis with this stride.
 bool has_vectors(const Problem& p, int64_t View::* along, int64_t View::* across, int vector) {
   return std::ranges::all_of(std::array{p.input, p.gradient, p.result}, [&](const View& view) {
     const bool is_even = view.*across % vector == 0 && (p.batch == 1 || view.n % vector == 0);
-    return !view || (view.*along == 1 && view.h <= INT_MAX && is_even && is_aligned(view.data, vector * size_of(p.dtype)));
+    return !view || (view.*along == 1 && view.h <= INT_MAX && is_even &&
+                     is_aligned(view.data, vector * size_of(p.dtype)));
   });
 }
 
 // Cuts sequences so that the last wave of threads is nearly full. A segment is whole steps, and
-// costs `overhead` more.
+// costs `overhead` more. Forward has no sums to write, and gains from segments that stay short.
 void cut(Plan& plan, const Problem& p, int64_t threads, int64_t resident, int step, int overhead) {
-  constexpr int kMostWaves = 4;
+  constexpr int kMostWaves = 4, kForwardShare = 4;
   const int steps = ceil_div(p.outputs, step), most = std::max(steps / (2 * overhead), 1);
   int64_t best = INT64_MAX;
   for (int waves = 1; waves <= kMostWaves; ++waves) {
-    const int own = ceil_div(steps, std::clamp<int64_t>(waves * resident / threads, 1, most));
+    int own = ceil_div(steps, std::clamp<int64_t>(waves * resident / threads, 1, most));
+    if (!p.backward) own = std::min(own, kForwardShare * overhead);
     const int segments = ceil_div(steps, own);
     const int64_t cost = ceil_div(threads * segments, resident) * (own + overhead);
     if (cost < best) best = cost, plan.span = own * step, plan.segments = segments;
   }
-  if (knob("SPAN", 0)) plan.span = round_up(knob("SPAN", 0), step), plan.segments = ceil_div(p.outputs, plan.span);
   plan.threads = threads * plan.segments;
 }
 
@@ -39,7 +38,8 @@ Plan short_plan(const Problem& p, const DeviceLimits& limits) {
   Plan plan;
   if (p.channels > 1 && (p.input.c < p.input.h || p.length == 1)) {
     plan.kernel = Plan::along_channels;
-    if (p.channels % kGroup == 0 && has_vectors(p, &View::c, &View::h, kGroup)) plan.vector = kGroup;
+    if (p.channels % kGroup == 0 && has_vectors(p, &View::c, &View::h, kGroup))
+      plan.vector = kGroup;
     cut(plan, p, lines / plan.vector, all * (p.backward ? 4 : 5), kGroup, 4);
     return plan;
   }
@@ -47,7 +47,8 @@ Plan short_plan(const Problem& p, const DeviceLimits& limits) {
   const bool is_whole = p.length % tokens == 0 && p.outputs % tokens == 0;
   plan.kernel = Plan::along_tokens;
   if (is_whole && has_vectors(p, &View::h, &View::c, tokens)) plan.vector = tokens;
-  plan.lanes = std::clamp<int>(std::bit_ceil<unsigned>(ceil_div(p.outputs, 2 * tokens)), kFewestLanes, knob("LANES", 16));
+  plan.lanes = std::clamp<int>(std::bit_ceil<unsigned>(ceil_div(p.outputs, 2 * tokens)),
+                               kFewestLanes, p.backward ? 16 : 32);
   cut(plan, p, lines * plan.lanes, all * (p.backward ? 6 : 8), plan.lanes * tokens, 2);
   return plan;
 }

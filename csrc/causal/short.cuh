@@ -1,7 +1,8 @@
 // What the kernels for filters of up to four taps share.
 //
 // A shorter filter is the end of one of four, whose first taps are masked like those that would
-// reach into another sequence. A masked tap is skipped and not multiplied by 0, so no NaN gets past.
+// reach into another sequence. A masked tap is skipped and not multiplied by 0, so no NaN gets
+// past.
 #pragma once
 
 #include "common/cuda/launch.cuh"
@@ -16,7 +17,9 @@ constexpr int kHalo = kShortTaps - 1;
 void run_along_channels(const Problem& problem, const Device& device);
 void run_along_tokens(const Problem& problem, const Device& device);
 
-inline Grid grid_of(const Plan& plan) { return {ceil_div(plan.threads, kThreads), kThreads, 0, true}; }
+inline Grid grid_of(const Plan& plan) {
+  return {ceil_div(plan.threads, kThreads), kThreads, 0, true};
+}
 
 // Calls `body` with a value of the element type, and with `backward` and `has_silu` as constants.
 template <typename Body>
@@ -35,7 +38,8 @@ DEVICE uint32_t width_masks(const Problem& p) { return (0xf0 >> p.width & 0xf) *
 template <typename T>
 DEVICE T token_at(const Problem& p, int n, int channel, int t) {
   const bool is_state = t < 0 && p.states && t > -p.width;
-  const T* address = is_state ? p.states.at<T>(n, channel, t + p.width - 1) : p.input.at<T>(n, channel, t);
+  const T* address =
+      is_state ? p.states.at<T>(n, channel, t + p.width - 1) : p.input.at<T>(n, channel, t);
   return *(is_state || (t >= 0 && t < p.length) ? address : reinterpret_cast<const T*>(&zero_bits));
 }
 
@@ -80,7 +84,8 @@ struct Filters {
       raw[kShortTaps][v].load(p.bias, (channel + v) * p.bias.n);
     }
     UNROLL for (int v = 0; v < V; ++v) {
-      UNROLL for (int k = 0; k < kShortTaps; ++k) taps[k][v] = as_used(p, raw[k][v].value(p.weight));
+      UNROLL for (int k = 0; k < kShortTaps; ++k) taps[k][v] =
+          as_used(p, raw[k][v].value(p.weight));
       bias[v] = as_used(p, raw[kShortTaps][v].value(p.bias));
     }
   }
@@ -99,7 +104,8 @@ struct Filters {
         const float dz = kHasSilu ? pull_through_silu<T>(values[v], z) : values[v];
         dx[kHalo][v] = 0;
         UNROLL for (int k = 0; k < kShortTaps; ++k) {
-          add_if(counts[k], dx[k][v], taps[k][v], dz), add_if(counts[k], grad_taps[k][v], x[k][v], dz);
+          add_if(counts[k], dx[k][v], taps[k][v], dz),
+              add_if(counts[k], grad_taps[k][v], x[k][v], dz);
         }
         add_if(counts[kHalo], grad_bias[v], 1, dz);
         values[v] = dx[0][v];
@@ -117,7 +123,8 @@ struct Filters {
     UNROLL for (int v = 0; v < V; ++v) {
       UNROLL for (int k = 0; k < kShortTaps; ++k) {
         const int own = k - kShortTaps + p.width;
-        if (own >= 0) *p.weight_sums.at<float>(partial, channel + v, own) = grad_taps[k][v] * scale_of(p);
+        if (own >= 0)
+          *p.weight_sums.at<float>(partial, channel + v, own) = grad_taps[k][v] * scale_of(p);
       }
       *p.bias_sums.at<float>(partial, channel + v) = grad_bias[v] * scale_of(p);
     }
@@ -132,7 +139,9 @@ struct Filters {
 
   // Left to itself, the compiler adds a move or a shift to each.
   DEVICE static void add_if(unsigned flag, float& sum, float a, float b) {
-    asm("{ .reg .pred p; setp.ne.s32 p, %3, 0; @p fma.rn.f32 %0, %1, %2, %0; }" : "+f"(sum) : "f"(a), "f"(b), "r"(flag));
+    asm("{ .reg .pred p; setp.ne.s32 p, %3, 0; @p fma.rn.f32 %0, %1, %2, %0; }"
+        : "+f"(sum)
+        : "f"(a), "f"(b), "r"(flag));
   }
 };
 

@@ -40,7 +40,8 @@ void add_partial_sums(const PartialSumsTask& task, const Device& device) {
   constexpr int kSector = 8, kMany = 128, kLong = 8192;
   const int length = task.length * std::ranges::max(task.vectors, {}, &PartialSums::width).width;
   dispatch_dtype(task.dtype, [&]<typename T>(T) {
-    dispatch_value<kSector, kMany>(length < kLong ? kSector : kMany, [&]<typename Columns>(Columns) {
+    dispatch_value<kSector, kMany>(length < kLong ? kSector : kMany, [&]<typename Columns>(
+                                                                         Columns) {
       const Grid grid{int64_t(task.kVectors) * ceil_div(length, Columns::value), kThreads, 0, true};
       launch<add_rows<T, Columns::value>>(device, grid, task);
     });

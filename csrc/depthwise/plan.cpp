@@ -76,10 +76,10 @@ bool Plan::hosts_norms_of(const Problem& p) const {
 }
 
 const char* Plan::name() const {
-  constexpr const char* kNames[] = {"cpu",          "direct_generic", "nhwc_fma",
-                                    "nhwc_mma",     "nchw_fma",       "nchw_mma",
-                                    "conv1d_fma",   "conv1d_mma",     "direct_stride1",
-                                    "toeplitz_mma", "direct_square",  "nhwc_small_map_mma", "conv1d_causal"};
+  constexpr const char* kNames[] = {
+      "cpu",           "direct_generic",     "nhwc_fma",     "nhwc_mma",       "nchw_fma",
+      "nchw_mma",      "conv1d_fma",         "conv1d_mma",   "direct_stride1", "toeplitz_mma",
+      "direct_square", "nhwc_small_map_mma", "conv1d_causal"};
   return kNames[int(kernel)];
 }
 

@@ -72,7 +72,9 @@ class Plan : public Schedule {
   std::string to_json() const;
 
   // Whether backward takes the gradient of the activation's output, and not of its input.
-  bool recomputes() const { return kernel == Kernel::conv1d_fma || kernel == Kernel::conv1d_causal; }
+  bool recomputes() const {
+    return kernel == Kernel::conv1d_fma || kernel == Kernel::conv1d_causal;
+  }
   bool hosts_norms_of(const Problem& p) const;
 
  private:
@@ -86,8 +88,8 @@ Problem arranged(Problem problem, Arrangement arrangement);
 
 // Each family's planner, in its folder's plan.cpp.
 using Planner = Plan(const Problem& problem, const DeviceLimits& limits, int64_t choice);
-Planner plan_small_problem, plan_small_map, plan_nhwc, plan_nchw, plan_direct_square, plan_causal, plan_conv1d,
-    plan_toeplitz, plan_stride1, plan_generic, plan_cpu;
+Planner plan_small_problem, plan_small_map, plan_nhwc, plan_nchw, plan_direct_square, plan_causal,
+    plan_conv1d, plan_toeplitz, plan_stride1, plan_generic, plan_cpu;
 
 constexpr int64_t kWorkspaceBudget = 15'000'000;
 int64_t partial_bytes(const Problem& problem);

@@ -11,7 +11,9 @@ struct CausalPlan : Schedule {
 };
 
 inline causal::Problem as_causal(const Problem& p) {
-  const auto sequence = [](const View& view) { return View{view.data, view.dtype, view.n, view.c, view.w}; };
+  const auto sequence = [](const View& view) {
+    return View{view.data, view.dtype, view.n, view.c, view.w};
+  };
   causal::Problem own{.dtype = p.dtype,
                       .backward = p.backward,
                       .has_silu = p.activation.kind == Activation::silu,
@@ -29,7 +31,8 @@ inline causal::Problem as_causal(const Problem& p) {
   if (p.workspace && p.needs_parameter_gradients()) {
     const int sums = p.taps() + 1;
     own.weight_sums = {p.workspace, DType::float32, int64_t(p.channels) * sums, sums, 1};
-    own.bias_sums = {static_cast<float*>(p.workspace) + p.taps(), DType::float32, own.weight_sums.n, sums};
+    own.bias_sums = {static_cast<float*>(p.workspace) + p.taps(), DType::float32, own.weight_sums.n,
+                     sums};
   }
   return own;
 }

@@ -25,8 +25,9 @@ Plan plan_causal(const Problem& p, const DeviceLimits& limits, int64_t) {
   const bool knows_activation = !p.activation || p.activation.kind == Activation::silu;
   if (!suits_stride1(p) || !is_one_row(p) || p.h.pad || !is_causal || !knows_activation) return {};
   const causal::Problem own = as_causal(p);
-  CausalPlan plan{{.kernel = Kernel::conv1d_causal, .threads = causal::kThreads, .stages = 1, .channels = 1},
-                  causal::make_plan(own, limits)};
+  CausalPlan plan{
+      {.kernel = Kernel::conv1d_causal, .threads = causal::kThreads, .stages = 1, .channels = 1},
+      causal::make_plan(own, limits)};
 
   // The other families do better with what is not aligned.
   const int64_t partials = int64_t(p.batch) * plan.own.segments;
