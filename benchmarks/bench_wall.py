@@ -23,6 +23,7 @@ BATCHES = 32, 128
 class Job(NamedTuple):
     workload: Workload
     compiles: bool
+    is_backend: bool = False  # ours alone, in a process of its own so that it compiles meanwhile
 
 
 class Workspaces(NamedTuple):
@@ -32,8 +33,26 @@ class Workspaces(NamedTuple):
     of_graphs: int
 
 
+def run_backend(workload: Workload, turn: turns.Turns) -> report.Record:
+    with timing_on("cuda"):
+        with turn.preparing():
+            step = Step(workload, "backend", replays=True)
+            start = step.start()
+            print("our backend compiled:", workload.model, workload.batch, flush=True)
+        with turn.alone():
+            step()
+            wall = statistics.median(step.wall_time(0.08, most=16) for _ in range(3))
+            del step
+            torch.compiler.reset()  # which frees its graphs
+    return report.show_progress(
+        {"model": workload.model, "start s, backend": start, "ms, backend": wall}
+    )
+
+
 def run_job(job: Job, turn: turns.Turns) -> report.Record:
     workload = job.workload
+    if job.is_backend:
+        return run_backend(workload, turn)
     record: report.Record = {"model": workload.model, "batch": workload.batch}
     with timing_on("cuda"):
         with turn.preparing():
@@ -120,11 +139,21 @@ def main() -> None:
         for batch in BATCHES
         if re.search(arguments.only, f"{name} {batch}")
     ]
-    records = list(turns.run(run_job, jobs, arguments.jobs))
+    largest = [job for job in jobs if job.compiles and job.workload.batch == BATCHES[-1]]
+    found = list(
+        turns.run(
+            run_job, jobs + [job._replace(is_backend=True) for job in largest], arguments.jobs
+        )
+    )
+    records, backends = found[: len(jobs)], found[len(jobs) :]
     groups = ({"batch": record["batch"], "vs stock": record["vs stock"]} for record in records)
     tables = {"Summary": report.geometric_means(groups, "batch")}
     for batch in BATCHES:
         tables[f"Batch {batch}"] = [record for record in records if record["batch"] == batch]
+    for record, job in zip(backends, largest, strict=True):
+        record["ms, compiled"] = records[jobs.index(job)]["ms, compiled"]
+        record["vs compiled"] = record["ms, compiled"] / record["ms, backend"]
+    tables[f"Our backend in reduce-overhead mode, batch {BATCHES[-1]}"] = backends
     report.publish("wall", arguments, tables)
 
 

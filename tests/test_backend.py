@@ -1,6 +1,8 @@
 """torch.compile(model, backend="torch_ext")."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import timm
@@ -227,3 +229,16 @@ def test_reduce_overhead_replays_cuda_graphs():
             found = step(compiled, x)
         torch.testing.assert_close(found, step(stock, x), rtol=1e-4, atol=1e-4)
     assert not called
+
+
+@pytest.mark.parametrize("backend", ["torch_ext", "inductor"])
+def test_inductor_knows_our_ops_before_it_meets_them(backend):
+    program = f"""
+import torch, torch_ext, torch._inductor.config
+torch._inductor.config.implicit_fallbacks = False
+torch._inductor.config.force_disable_caches = True
+layer = torch_ext.nn.DepthwiseConv2d(4, 3)
+torch.compile(layer, backend="{backend}")(torch.randn(2, 4, 5, 5)).backward(torch.ones(2, 4, 3, 3))
+"""
+    finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr[-2000:]

@@ -223,7 +223,9 @@ def test_arguments_on_two_devices(case):
     for stray in case.tensors():
         arguments = case.arguments("cuda")
         arguments[stray] = arguments[stray].detach().cpu()
-        with pytest.raises(RuntimeError, match=rf"{case.name}: expected \w+ on .* like input, got"):
+        with pytest.raises(
+            RuntimeError, match=rf"{case.name}\w*: expected \w+ on .* like \w+, got"
+        ):
             case.ours(**arguments, **case.keywords())
 
 

@@ -3,6 +3,7 @@
 A public op is a composite: Python that makes a step and runs it, on private kernel ops.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
-from torch_ext import _compile_cache, _library  # noqa: F401  (loading declares the kernel ops)
+from torch_ext import _compile_cache, _library, _lowerings  # noqa: F401  (loading declares the kernel ops)
 
 _REGISTRY = torch.library.Library("torch_ext", "FRAGMENT")
 
@@ -35,6 +36,8 @@ def define_composite_op(schema: str, implementation: Callable[..., Any]) -> obje
         # A compiler runs an op on fakes before it looks into its cache.
         if torch._guards.TracingContext.try_get() is not None:
             _compile_cache.declare_version()
+            if "torch._inductor.lowering" in sys.modules:  # which other compilers can do without
+                _lowerings.declare()
         return implementation(*arguments, **keywords)
 
     _REGISTRY.define(schema, tags=[torch.Tag.pt2_compliant_tag])

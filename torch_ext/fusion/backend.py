@@ -11,7 +11,7 @@ from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
-from torch_ext import _compile_cache
+from torch_ext import _compile_cache, _lowerings
 from torch_ext.fusion._dynamo import fused_run, rewrite, stock_run
 
 
@@ -40,6 +40,7 @@ class _Backend:
         options: dict[str, Any] | None = None,
     ) -> Any:
         _compile_cache.declare_version([fused_run, stock_run])
+        _lowerings.declare()
         settings = rewrite(module, example_of) | (list_mode_options(mode) if mode else {})
         settings |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
         self._uses_cuda_graphs |= bool(settings.get("triton.cudagraphs"))
