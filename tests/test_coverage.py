@@ -57,5 +57,5 @@ torchvision_resnet: none
 torchvision_densenet: cat 9, relu 1
 transformers_resnet: none
 transformers_mobilenet_v2: pad 35
-transformers_conformer: add 12, dropout 13, gelu 11, glu 2, group_norm 1, mul 6, pad 2""",
+transformers_conformer: add 12, dropout 13, gelu 11, glu 2, mul 6, pad 2""",
     )

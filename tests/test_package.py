@@ -81,6 +81,8 @@ torch_ext::depthwise_conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[
 torch_ext::depthwise_conv2d.padding(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, str padding="valid", int[2] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext::depthwise_conv2d_glu(Tensor input, Tensor weight, Tensor? bias=None, int[2] padding=1, *, str? input_activation=None, str? gate="silu", bool interleaved=False, float negative_slope=0.01) -> Tensor
 torch_ext::global_response_norm(Tensor input, Tensor weight, Tensor bias, float eps=9.9999999999999995e-07) -> Tensor
+torch_ext::group_norm(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, *, str? activation=None, float negative_slope=0.01) -> Tensor
+torch_ext::instance_norm(Tensor input, Tensor(a!)? running_mean=None, Tensor(b!)? running_var=None, Tensor? weight=None, Tensor? bias=None, bool use_input_stats=True, float momentum=0.10000000000000001, float eps=1.0000000000000001e-05, *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext::layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, *, int? dim=None) -> Tensor
 torch_ext::max_pool2d(Tensor input, int[2] kernel_size, int[2] stride=[], int[2] padding=0, int[2] dilation=1, bool ceil_mode=False) -> Tensor
 torch_ext::rms_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None, *, int? dim=None) -> Tensor
@@ -109,6 +111,8 @@ torch_ext.functional.depthwise_conv1d(input, weight, bias=None, stride=1, paddin
 torch_ext.functional.depthwise_conv2d(input, weight, bias=None, stride=1, padding=0, dilation=1, *, activation=None, negative_slope=0.01, out=None)
 torch_ext.functional.depthwise_conv2d_glu(input, weight, bias=None, padding=1, *, input_activation=None, gate='silu', interleaved=False, negative_slope=0.01)
 torch_ext.functional.global_response_norm(input, weight, bias, eps=1e-06)
+torch_ext.functional.group_norm(input, num_groups, weight=None, bias=None, eps=1e-05, *, activation=None, negative_slope=0.01)
+torch_ext.functional.instance_norm(input, running_mean=None, running_var=None, weight=None, bias=None, use_input_stats=True, momentum=0.1, eps=1e-05, *, activation=None, negative_slope=0.01)
 torch_ext.functional.layer_norm(input, normalized_shape, weight=None, bias=None, eps=1e-05, *, dim=None)
 torch_ext.functional.max_pool2d(input, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False)
 torch_ext.functional.rms_norm(input, normalized_shape, weight=None, eps=None, *, dim=None)
@@ -124,6 +128,10 @@ torch_ext.nn.DepthwiseConv1d(channels, kernel_size, stride=1, padding=0, dilatio
 torch_ext.nn.DepthwiseConv2d(channels, kernel_size, stride=1, padding=0, dilation=1, *, bias=True, padding_mode='zeros', multiplier=1, activation=None, negative_slope=0.01, device=None, dtype=None)
 torch_ext.nn.DepthwiseConv2dGLU(channels, kernel_size=3, padding=1, *, bias=True, input_activation=None, gate='silu', interleaved=False, negative_slope=0.01, device=None, dtype=None)
 torch_ext.nn.GlobalResponseNorm(channels, eps=1e-06, *, device=None, dtype=None)
+torch_ext.nn.GroupNorm(*args, activation=None, negative_slope=0.01, **kwargs)
+torch_ext.nn.InstanceNorm1d(*args, activation=None, negative_slope=0.01, **kwargs)
+torch_ext.nn.InstanceNorm2d(*args, activation=None, negative_slope=0.01, **kwargs)
+torch_ext.nn.InstanceNorm3d(*args, activation=None, negative_slope=0.01, **kwargs)
 torch_ext.nn.LayerNorm(normalized_shape, eps=1e-05, elementwise_affine=True, bias=True, device=None, dtype=None, *, dim=None)
 torch_ext.nn.MaxPool2d(kernel_size, stride=None, padding=0, dilation=1, return_indices=False, ceil_mode=False)
 torch_ext.nn.RMSNorm(normalized_shape, eps=None, elementwise_affine=True, device=None, dtype=None, *, dim=None)

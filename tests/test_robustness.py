@@ -123,6 +123,8 @@ def guessed_call(op, device):
         arguments = {k: torch.rand(sizes[k], device=device) for k in arguments if k in sizes}
         if "varlen" in op.name():
             arguments |= {"cu_seqlens": torch.arange(3, device=device), "state_len": 2}
+    if "num_groups" in arguments:
+        arguments["num_groups"] = 2
     if "normalized_shape" in arguments:
         arguments["normalized_shape"] = [3]
     if "response" in op.name():

@@ -5,6 +5,7 @@ from torch_ext._ops.avg_pool import adaptive_avg_pool1d, adaptive_avg_pool2d, av
 from torch_ext._ops.batch_norm import batch_norm
 from torch_ext._ops.depthwise import depthwise_conv1d, depthwise_conv2d
 from torch_ext._ops.depthwise_glu import depthwise_conv2d_glu
+from torch_ext._ops.group_norm import group_norm, instance_norm
 from torch_ext._ops.layer_norm import layer_norm, rms_norm
 from torch_ext._ops.max_pool import max_pool2d
 from torch_ext._ops.response_norm import global_response_norm
@@ -21,6 +22,8 @@ __all__ = [
     "depthwise_conv2d",
     "depthwise_conv2d_glu",
     "global_response_norm",
+    "group_norm",
+    "instance_norm",
     "layer_norm",
     "max_pool2d",
     "rms_norm",

@@ -98,9 +98,8 @@ void dispatch_types(const Problem& p, Body body) {
     dispatch_dtype(p.dtype, [&](auto x) { body(x, x, x); });
   } else {
     dispatch_mix(p.dtype, p.output_dtype, [&]<typename T, typename Wide>(T x, Wide output) {
-      constexpr bool kWidens = sizeof(T) < sizeof(Wide);
       if constexpr (kPass == Pass::apply) {
-        if constexpr (kWidens) {
+        if constexpr (sizeof(T) < sizeof(Wide)) {
           if (p.other_dtype == p.dtype) return body(x, output, x);
         }
         body(x, output, output);

@@ -20,12 +20,6 @@ struct CpuWork : Work<kPass, T, Wide, Residual, false> {
   }
 };
 
-struct OneThread {
-  static constexpr int member = 0, size = 1;
-
-  static auto sum(auto value) { return value; }
-};
-
 }  // namespace
 
 template <Pass kPass>
@@ -43,7 +37,7 @@ void run_responses(const Problem& p, bool backward, const Device&) {
   const double work = 32.0 * p.batch * p.channels * p.tiling.parts;
   dispatch_dtype(p.dtype, [&]<typename T>(T) {
     parallel_for(p.batch, work, [&](int64_t begin, int64_t end) {
-      OneThread team;
+      passes::OneThread team;
       for (int64_t image = begin; image < end; ++image) respond<T>(p, backward, image, team);
     });
   });

@@ -24,25 +24,11 @@ struct GpuWork : Work<kPass, T, Wide, Residual, kIsCoarse<T>> {
 
 constexpr int kMostResponseThreads = kWarp * kWarp;
 
-template <typename Scalar>
-struct Block {
-  const int member = threadIdx.x, size = blockDim.x;
-
-  DEVICE Scalar sum(Scalar value) const {
-    __shared__ Scalar of_warps[kWarp];
-    value = warp_sum(value);
-    __syncthreads();
-    if (member % kWarp == 0) of_warps[member / kWarp] = value;
-    __syncthreads();
-    return warp_sum(member % kWarp < size / kWarp ? of_warps[member % kWarp] : 0);
-  }
-};
-
 template <typename T>
 __global__ void __launch_bounds__(kMostResponseThreads)
     responses(const __grid_constant__ Problem p, bool backward) {
   await_previous_kernel();
-  Block<Acc<T>> block;
+  passes::Block<Acc<T>> block;
   respond<T>(p, backward, blockIdx.x, block);
 }
 

@@ -9,6 +9,7 @@ from tests.cases import (
     causal,
     depthwise,
     glu,
+    group_norm,
     layer_norm,
     max_pool,
     pool,
@@ -19,6 +20,7 @@ from tests.cases import (
 OPERATORS = [
     depthwise,
     glu,
+    group_norm,
     batch_norm,
     pool,
     max_pool,

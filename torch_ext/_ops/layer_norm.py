@@ -15,7 +15,7 @@ from torch_ext._ops.arguments import Size, expect_number, shape_of
 from torch_ext._ops.op import Fact, Flow, Kept, Part, Step, Tensors
 from torch_ext._ops.run import call, run
 
-_HOSTS: frozenset[Part] = frozenset({"permutes"})
+_HOSTS: frozenset[Part] = frozenset({"permutes", "rounds"})
 
 
 def layer_norm(

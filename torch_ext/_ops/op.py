@@ -17,7 +17,8 @@ Kept = Sequence[Any]  # tensors, and None for those that a step has not kept
 # A norm that can be either is "pending", and one that measures its batch has "statistics". A
 # "squeeze" is a mean over each image's pixels, and a "border" is zeros around the input. A
 # "summing" epilogue also takes the norm's residual. A step that "excites" can leave its gate to one
-# that is "excited". One that "permutes" can move an image's channels last, and back.
+# that is "excited". One that "permutes" can move an image's channels last, and back. One
+# that "rounds" can write 16 bits for a product that would round its result.
 Part = Literal[
     "activation",
     "residual",
@@ -32,6 +33,7 @@ Part = Literal[
     "excites",
     "excited",
     "permutes",
+    "rounds",
 ]
 
 RECORDS: dict[str, type["Step"]] = {}

@@ -15,7 +15,15 @@ from torch_ext.nn._converted import STOCK_CLASSES, Layer
 StepMaker = Callable[[Module], Step | None]
 
 ATTACHMENT = "_call_impl"  # the instance attribute that accelerates a module
-_BEHAVIOUR = "forward", "_conv_forward", "_check_input_dim", "__getattr__", "__getattribute__"
+_BEHAVIOUR = (
+    "forward",
+    "_conv_forward",
+    "_check_input_dim",
+    "_apply_instance_norm",
+    "_handle_no_batch_input",
+    "__getattr__",
+    "__getattribute__",
+)
 
 
 def record_for(kind: type[Module]) -> type[Step] | None:

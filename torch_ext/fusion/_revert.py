@@ -14,6 +14,7 @@ from torch_ext.fusion._attachment import detach
 from torch_ext.fusion._calls import ACTIVATION_LAYERS
 from torch_ext.nn._converted import STOCK_CLASSES
 from torch_ext.nn.batch_norm import SyncSurvivor
+from torch_ext.nn.group_norm import ActivatedNorm
 
 _STOCK: dict[type, type] = dict(STOCK_CLASSES)
 _STOCK |= {nn.DepthwiseConv2dGLU: torch.nn.Conv2d, layers.SyncNormAct: torch.nn.SyncBatchNorm}
@@ -60,6 +61,8 @@ def _revert_module(module: Any) -> None:
         count = len(module.normalized_shape)
         places = tuple(range(dim, dim + count)), tuple(range(-count, 0))
         _surround(module, [_move(*places)], [_move(*places[::-1])])
+    elif issubclass(kind, ActivatedNorm):
+        _surround(module, [], _activation(own.pop("activation"), own.pop("negative_slope")))
     elif issubclass(kind, nn.GlobalResponseNorm):
         response = _response(
             module._parameters.pop("weight"), module._parameters.pop("bias"), own.pop("eps")

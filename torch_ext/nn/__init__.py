@@ -2,6 +2,7 @@
 
 from torch_ext.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from torch_ext.nn.depthwise import DepthwiseConv1d, DepthwiseConv2d, DepthwiseConv2dGLU
+from torch_ext.nn.group_norm import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from torch_ext.nn.layer_norm import GlobalResponseNorm, LayerNorm, RMSNorm
 from torch_ext.nn.pool import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool2d
 from torch_ext.nn.squeeze_excite import SqueezeExcite
@@ -18,6 +19,10 @@ __all__ = [
     "DepthwiseConv2d",
     "DepthwiseConv2dGLU",
     "GlobalResponseNorm",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "LayerNorm",
     "MaxPool2d",
     "RMSNorm",

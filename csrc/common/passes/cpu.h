@@ -13,6 +13,13 @@
 
 namespace torch_ext::passes {
 
+// A team for the work between two passes.
+struct OneThread {
+  static constexpr int member = 0, size = 1;
+
+  static auto sum(auto value) { return value; }
+};
+
 template <typename Work, typename Problem>
 class Worker {
  public:

@@ -13,6 +13,21 @@
 
 namespace torch_ext::passes {
 
+// A team for the work between two passes.
+template <typename Scalar>
+struct Block {
+  const int member = threadIdx.x, size = blockDim.x;
+
+  DEVICE Scalar sum(Scalar value) const {
+    __shared__ Scalar of_warps[kWarp];
+    value = warp_sum(value);
+    __syncthreads();
+    if (member % kWarp == 0) of_warps[member / kWarp] = value;
+    __syncthreads();
+    return warp_sum(member % kWarp < size / kWarp ? of_warps[member % kWarp] : 0);
+  }
+};
+
 template <typename Work>
 using ScalarOf = Acc<typename Work::Input>;
 

@@ -16,6 +16,7 @@ from torch_ext.fusion._patterns import (
     residual,
     residual_block,
     response_norm,
+    rounded,
     squeeze_excite,
 )
 
@@ -32,6 +33,7 @@ _PATTERNS = (
     pending_norm,
     residual_block,
     layer_norm,
+    rounded,
 )
 
 

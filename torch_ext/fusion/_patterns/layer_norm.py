@@ -1,4 +1,4 @@
-"""[depthwise ->] [channels moved last ->] layer norm [-> channels moved back] [-> product]"""
+"""[depthwise ->] [channels moved last ->] layer norm [-> channels moved back]"""
 
 from torch.fx import Node
 
@@ -18,10 +18,6 @@ def extend(matcher: Matcher, site: Site) -> None:
     reader = matcher.only_reader(site.nodes[-1])
     if reader and matcher.permutation_of(reader) == layout.TO_IMAGE:
         site.changes["to_image"] = matcher.absorb(site, [reader])
-        reader = matcher.only_reader(site.nodes[-1])
-    product = reader and matcher.product_of(reader, lambda _: True, may_be_linear=True)
-    if reader and product and product.input is site.nodes[-1]:
-        site.changes["rounds"] = matcher.can_join([site], [reader])
 
 
 def _follow_depthwise(matcher: Matcher, site: Site) -> None:
