@@ -99,7 +99,7 @@ def guessed_call(op, device):
     kinds["List[Tensor]"] = lambda: [torch.rand(3, device=device)]
     required = [one for one in op._schema.arguments if not one.has_default_value()]
     arguments = {one.name: kinds.get(str(one.type), type(None))() for one in required}
-    if "depthwise" in op.name():
+    if "depthwise_conv" in op.name():
         arguments["weight"] = torch.rand(2, 1, 3, 3, device=device)
     if "result" in arguments and ("conv" in op.name() or "adaptive" in op.name()):
         arguments["result"] = torch.rand(2, 2, 1, 1, device=device)
