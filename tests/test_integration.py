@@ -135,8 +135,11 @@ def test_flops_are_stocks(case, device):
         counts.append((forward, counter.get_total_flops()))
     assert counts[0][0] == counts[1][0]
     # Stock's count of a backward takes in any padding that it has had to add apart.
-    pads_apart = case.name == "causal_conv1d" or isinstance(case.options.get("padding"), str)
-    assert counts[0] == counts[1] or pads_apart
+    if case.name == "causal_conv1d":
+        # The depthwise kernels take stock's formula, and the causal ones count two products.
+        assert counts[0][1] in (counts[1][1], 3 * counts[0][0])
+    else:
+        assert counts[0] == counts[1] or isinstance(case.options["padding"], str)
 
 
 @tiny
@@ -220,12 +223,11 @@ def test_two_streams_at_once(case):
 @pytest.mark.parametrize("case", [case for case in TINY if len(case.tensors()) > 1], ids=str)
 @pytest.mark.cuda
 def test_arguments_on_two_devices(case):
+    op, first = ("causal_conv1d_fn", "x") if case.name == "causal_conv1d" else (case.name, "input")
     for stray in case.tensors():
         arguments = case.arguments("cuda")
         arguments[stray] = arguments[stray].detach().cpu()
-        with pytest.raises(
-            RuntimeError, match=rf"{case.name}\w*: expected \w+ on .* like \w+, got"
-        ):
+        with pytest.raises(RuntimeError, match=rf"{op}: expected \w+ on .* like {first}, got"):
             case.ours(**arguments, **case.keywords())
 
 

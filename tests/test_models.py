@@ -131,8 +131,9 @@ def test_matches_stock(name, device):
     assert not left["batch_norm"]
     activations = sum(left[name] for name in ("relu", "hardtanh", "silu", "hardswish", "gelu"))
     chains = called["_depthwise_normed_forward"] // 2 if device == "cpu" else FUSED[name][0]
-    if device == "cpu" or "convnext" not in name:  # on a GPU, float64 is not channels-last
-        assert (chains, activations, left["add"]) == FUSED[name]
+    # On a GPU, float64 is not channels-last, so ConvNeXt's activations and sums stay stock's.
+    expected = (0, 4, 4) if device != "cpu" and "convnext" in name else FUSED[name]
+    assert (chains, activations, left["add"]) == expected
 
     torch_ext.revert(ours)
     assert [type(module) for module in ours.modules()] == [

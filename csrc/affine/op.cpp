@@ -6,8 +6,6 @@
 namespace torch_ext::affine {
 namespace {
 
-using torch::headeronly::ScalarType;
-
 constexpr const char *kBias = "bias", *kResponse = "global_response_norm";
 
 // Keeps the kernels' arithmetic on positions within 32 bits.
@@ -223,7 +221,7 @@ std::tuple<OptionalTensor, OptionalTensor, Tensor, Tensor> response_backward(
   ResponseCall call(input, is_rows, shift, curve, weight, bias, eps);
   Problem& p = call.p;
   saved.expect_device_of(input).expect_sizes(call.table_sizes(2)).expect_contiguous();
-  saved.expect_dtype(p.dtype == DType::float64 ? ScalarType::Double : ScalarType::Float);
+  saved.expect_accumulator_of(p.dtype);
   p.input = call.image(gradient.expect_like(input), grad_output);
   p.other = call.image(input, input_tensor);
   const Tensor tables = call.new_sums(call.table_sizes(3));

@@ -101,7 +101,7 @@ class Call {
   void set_statistics(const Tensor& tensor) {
     const Argument statistics(kOp, "statistics", tensor);
     statistics.expect_device_of(input).expect_sizes({2, p.channels});
-    statistics.expect_dtype(p.dtype == DType::float64 ? ScalarType::Double : ScalarType::Float);
+    statistics.expect_accumulator_of(p.dtype);
     p.mean = statistics.view().row(0), p.invstd = statistics.view().row(1);
   }
 

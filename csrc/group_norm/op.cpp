@@ -5,8 +5,6 @@
 namespace torch_ext::group_norm {
 namespace {
 
-using torch::headeronly::ScalarType;
-
 // Keeps the kernels' arithmetic on positions within 32 bits.
 constexpr int64_t kSizeLimit = int64_t{1} << 30;
 
@@ -111,7 +109,7 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> backward(
   statistics.expect_device_of(call.input)
       .expect_sizes({kStatistics, p.batch, p.groups})
       .expect_contiguous();
-  statistics.expect_dtype(p.dtype == DType::float64 ? ScalarType::Double : ScalarType::Float);
+  statistics.expect_accumulator_of(p.dtype);
   p.input = call.image({call.input.op, "grad_output", grad_output}, grad_output);
   p.other = call.image(call.input, input);
   const Tensor pulls = call.new_sums({kSums, p.batch, p.groups});

@@ -6,8 +6,6 @@
 namespace torch_ext::layer_norm {
 namespace {
 
-using torch::headeronly::ScalarType;
-
 // Keeps the kernels' arithmetic on columns within 32 bits.
 constexpr int64_t kWidthLimit = int64_t{1} << 29;
 
@@ -106,7 +104,7 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> backward(
   gradient.expect_device_of(call.input).expect_sizes(call.input.sizes);
   p.output_dtype = expect_mix(call.input.op, p.input_dtype, gradient.dtype());
   statistics.expect_device_of(call.input).expect_sizes({p.row_count(), 2}).expect_contiguous();
-  statistics.expect_dtype(p.input_dtype == DType::float64 ? ScalarType::Double : ScalarType::Float);
+  statistics.expect_accumulator_of(p.input_dtype);
   const Tensor aligned = in_format(statistics, statistics_tensor, false);
   p.backward = true, p.statistics = aligned.data_ptr(),
   p.gradient = call.dense(gradient, grad_output);

@@ -4,8 +4,6 @@
 namespace torch_ext::squeeze_excite {
 namespace {
 
-using torch::headeronly::ScalarType;
-
 constexpr const char* kOp = "squeeze_excite";
 
 // Keeps the kernels' arithmetic on positions within 32 bits.
@@ -144,7 +142,7 @@ std::tuple<OptionalTensor, Tensor, OptionalTensor, Tensor, OptionalTensor, Tenso
   p.other = call.image("grad_output", grad_output);
   const Argument saved(kOp, "saved", saved_tensor);
   saved.expect_device_of(call.input).expect_sizes({p.batch, p.vector_elements()});
-  saved.expect_dtype(p.dtype == DType::float64 ? ScalarType::Double : ScalarType::Float);
+  saved.expect_accumulator_of(p.dtype);
   p.saved = saved.expect_contiguous().data;
 
   const auto gradient_of = [](const Argument& parameter, View& view) {

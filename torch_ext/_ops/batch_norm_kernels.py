@@ -27,9 +27,7 @@ def _fake_statistics(input: Tensor, *_: object) -> Tensor:
         input.dim() > 1,
         lambda: f"torch_ext.{_OP}: expected input of shape [N, C, ...], got {list(input.shape)}",
     )
-    return input.new_empty(
-        (2, input.size(1)), dtype=torch.promote_types(input.dtype, torch.float32)
-    )
+    return input.new_empty((2, input.size(1)), dtype=dispatch.accumulator_of(input.dtype))
 
 
 def _fake_forward(input: Tensor, *others: object) -> tuple[Tensor | None, ...]:

@@ -16,10 +16,11 @@ from torch_ext._ops.run import run
 
 _OP = "causal_conv1d_fn"
 _SILU = ACTIVATIONS.index("silu")
+ACTIVATION_NAMES = None, "silu", "swish"
 
 
 def has_silu(op: str, activation: object) -> bool:
-    if activation not in (None, "silu", "swish"):
+    if activation not in ACTIVATION_NAMES:
         raise ValueError(
             f"torch_ext.{op}: expected activation to be None, 'silu' or 'swish', got {activation!r}"
         )

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ext._library import covers
@@ -34,6 +33,10 @@ class Dense(Step):
     why_left = "it is not depthwise"
 
     has_entered = False
+
+    @property
+    def _window(self) -> products.Window:
+        return products.Window(self.stride, self.padding, self.groups)
 
     def enter(self, input: Tensor, place: Place) -> Tensor | None:
         is_inside = place.before is not None or place.residual is input
@@ -66,7 +69,7 @@ class Dense(Step):
         return output_sizes(sizes, self.weight.shape, self.stride, self.padding)
 
     def reference(self, input: Tensor) -> Tensor:
-        return F.conv2d(input, self.weight, None, self.stride, self.padding, 1, self.groups)
+        return products.stock(input, self.weight, None, self._window)
 
     def tensors(self) -> Tensors:
         return (self.weight,)
@@ -74,16 +77,15 @@ class Dense(Step):
     def forward(self, flow: Flow, following: Step | None) -> Kept:
         input = flow.tensor
         rounded = self.weight.to(input.dtype)
-        flow.tensor = F.conv2d(input, rounded, None, self.stride, self.padding, 1, self.groups)
+        flow.tensor = products.stock(input, rounded, None, self._window)
         return input, self.weight, rounded
 
     def backward(self, flow: Flow, kept: Kept, needs: Sequence[bool], before: Kept) -> Tensors:
         (input, _, weight), gradient = kept, flow.tensor
         addend, flow.addend = flow.addend, None
         accumulates = flow.owns_addend and self._is_a_matrix_product(weight, gradient, addend)
-        window = products.Window(self.stride, self.padding, self.groups)
         flow.tensor, grad_weight = products.convolution_backward(
-            gradient, input, weight, window, needs[0] and not accumulates, needs[1]
+            gradient, input, weight, self._window, needs[0] and not accumulates, needs[1]
         )
         if addend is not None and accumulates:
             _rows_of(addend).addmm_(_rows_of(gradient), weight.flatten(1))
@@ -94,7 +96,7 @@ class Dense(Step):
 
     def _is_a_matrix_product(self, weight: Tensor, *images: Tensor | None) -> bool:
         return (
-            (self.stride, self.padding, self.groups) == (1, 0, 1)
+            self._window == products.Window()
             and weight.shape[2:] == (1, 1)
             and all(one is not None and layout.is_only_last(one) for one in images)
         )

@@ -149,11 +149,8 @@ class GroupNorm(Step):
             return input
         input = input.to(self.result_dtype(input))
         for name in ("weight", "bias"):
-            if (
-                (one := getattr(self, name)) is not None
-                and one.itemsize == 2
-                and one.dtype is not input.dtype
-            ):
+            one = getattr(self, name)
+            if one is not None and one.itemsize == 2 and one.dtype is not input.dtype:
                 setattr(self, name, one.float())
         return input
 
@@ -173,15 +170,8 @@ class GroupNorm(Step):
         # any other needs what comes before it.
         is_kept = self.has_residual and self.code and flow.differentiates
         is_apart = is_kept and self.activation != "relu"
-        arguments = (
-            input,
-            self.num_groups,
-            weight,
-            bias,
-            *given,
-            0 if is_apart else self.code,
-            slope,
-        )
+        code = 0 if is_apart else self.code
+        arguments = input, self.num_groups, weight, bias, *given, code, slope
         output, statistics = _forward(*arguments, self.eps, residual)
         self._track(input, statistics)
         flow.tensor = activation_forward(output, self.code, slope) if is_apart else output
@@ -197,11 +187,8 @@ class GroupNorm(Step):
         )
 
     def backward(self, flow: Flow, kept: Kept, needs: Sequence[bool], before: Kept) -> Tensors:
-        (input, weight, bias, _, output, statistics, *given), gradient, code = (
-            kept,
-            flow.tensor,
-            self.code,
-        )
+        input, weight, bias, _, output, statistics, *given = kept
+        gradient, code = flow.tensor, self.code
         if output is not None:
             gradient, code = activation_backward(gradient, output, code, self.negative_slope), 0
         arguments = input, self.num_groups, weight, bias, *given, code, self.negative_slope
@@ -262,9 +249,6 @@ class GroupNorm(Step):
             is_hidden and layout.is_only_last(input) and not (input.is_cuda and input.itemsize == 8)
         )
 
-    def probe(self) -> tuple[Step, Hashable]:
-        return copy.copy(self), None
-
 
 @dataclasses.dataclass(eq=False)
 class InstanceNorm(GroupNorm):
@@ -306,15 +290,14 @@ class InstanceNorm(GroupNorm):
             return
         dispatch.expect_tensors(self.name, **running)
         for name, one in running.items():
-            if (one.shape, one.device) != (
-                input.shape[1:2],
-                input.device,
-            ) or not one.is_floating_point():
+            if one.device != input.device:
                 expected = f"on {input.device} like input, got {one.device}"
-                if one.device == input.device:
-                    got = f"{one.dtype} and {list(one.shape)}"
-                    expected = f"to be floating and of shape {list(input.shape[1:2])}, got {got}"
-                raise RuntimeError(f"torch_ext.{self.name}: expected {name} {expected}")
+            elif one.shape != input.shape[1:2] or not one.is_floating_point():
+                got = f"{one.dtype} and {list(one.shape)}"
+                expected = f"to be floating and of shape {list(input.shape[1:2])}, got {got}"
+            else:
+                continue
+            raise RuntimeError(f"torch_ext.{self.name}: expected {name} {expected}")
 
     def result_dtype(self, input: Tensor) -> torch.dtype:
         return input.dtype

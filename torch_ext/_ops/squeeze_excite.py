@@ -259,7 +259,7 @@ def _fake_forward(input: Tensor, reduce_weight: Tensor, *_: object) -> tuple[Ten
         ),
     )
     sizes = input.size(0), 2 * (input.size(1) + reduce_weight.size(0))
-    saved = input.new_empty(sizes, dtype=torch.promote_types(input.dtype, torch.float32))
+    saved = input.new_empty(sizes, dtype=dispatch.accumulator_of(input.dtype))
     return empty_in_format_of(input, input.shape), saved
 
 

@@ -21,7 +21,6 @@ from torch.nn import Module
 from torch_ext._ops import causal, causal_states, dispatch, run
 
 _IS_OURS = contextvars.ContextVar("is_ours", default=False)
-_ACTIVATIONS = None, "silu", "swish"
 
 
 def _convolve(
@@ -35,7 +34,9 @@ def _convolve(
     **_: object,
 ) -> Tensor | None:
     is_known = (
-        activation in _ACTIVATIONS and dilation == 1 and (cu_seqlens is None or seq_idx is not None)
+        activation in causal.ACTIVATION_NAMES
+        and dilation == 1
+        and (cu_seqlens is None or seq_idx is not None)
     )
     if not (is_known and dispatch.are_ordinary(hidden_states, weight, bias)):
         return None
@@ -57,7 +58,7 @@ def _decode(
     """Stock's state is part of the autograd graph, and ours is not."""
     tensors = hidden_states, conv_state, weight, bias
     is_plain = dispatch.are_ordinary(*tensors) and not dispatch.needs_gradient(*tensors)
-    if others or activation not in _ACTIVATIONS or not is_plain:
+    if others or activation not in causal.ACTIVATION_NAMES or not is_plain:
         return None
     return causal_states.update(hidden_states, conv_state, weight, bias, activation)
 

@@ -129,6 +129,10 @@ const Argument& Argument::expect_dtype(ScalarType expected) const {
   return *this;
 }
 
+const Argument& Argument::expect_accumulator_of(DType dtype) const {
+  return expect_dtype(scalar_type_of(accumulator_of(dtype)));
+}
+
 const Argument& Argument::expect_like(const Argument& other) const {
   if (*this && scalar_type_ != other.scalar_type_) {
     fail(op, "expected ", name, " to be ", name_of(other.scalar_type_), " like ", other.name,

@@ -54,6 +54,7 @@ class Argument {
   const Argument& expect_sizes(const Ints& expected) const;
   const Argument& expect_device_of(const Argument& other) const;
   const Argument& expect_dtype(torch::headeronly::ScalarType expected) const;
+  const Argument& expect_accumulator_of(DType dtype) const;
   // The same device and dtype as `other`.
   const Argument& expect_like(const Argument& other) const;
   // As expect_like, but fp32 may accompany a 16-bit `other`.

@@ -19,11 +19,10 @@ inline View norm_vector(const Argument& image, int64_t channels, const char* nam
 // norm is absent.
 inline Norm measured_norm(const Argument& image, int64_t channels, const OptionalTensor& statistics,
                           const OptionalTensor& weight, const OptionalTensor& bias) {
-  using torch::headeronly::ScalarType;
   if (!statistics) return {};
   const Argument rows(image.op, "statistics", statistics);
   rows.expect_device_of(image).expect_sizes({2, channels});
-  rows.expect_dtype(image.dtype() == DType::float64 ? ScalarType::Double : ScalarType::Float);
+  rows.expect_accumulator_of(image.dtype());
   return {rows.view().row(0), rows.view().row(1),
           norm_vector(image, channels, "the norm's weight", weight),
           norm_vector(image, channels, "the norm's bias", bias)};
