@@ -39,11 +39,8 @@ class Dense(Step):
         return products.Window(self.stride, self.padding, self.groups)
 
     def enter(self, input: Tensor, place: Place) -> Tensor | None:
-        is_inside = place.before is not None or place.residual is input
         self.has_entered = (
-            place.residual is not None
-            and is_inside
-            and type(input) is Tensor  # a compiler has no host time to save
+            is_carried(input, place)
             and self._keeps_format(input)
             and self.computes_in(input) is input.dtype
         )
@@ -81,25 +78,37 @@ class Dense(Step):
         return input, self.weight, rounded
 
     def backward(self, flow: Flow, kept: Kept, needs: Sequence[bool], before: Kept) -> Tensors:
-        (input, _, weight), gradient = kept, flow.tensor
+        (input, weight, rounded), gradient, window = kept, flow.tensor, self._window
         addend, flow.addend = flow.addend, None
-        accumulates = flow.owns_addend and self._is_a_matrix_product(weight, gradient, addend)
-        flow.tensor, grad_weight = products.convolution_backward(
-            gradient, input, weight, self._window, needs[0] and not accumulates, needs[1]
-        )
-        if addend is not None and accumulates:
-            _rows_of(addend).addmm_(_rows_of(gradient), weight.flatten(1))
-            flow.tensor = addend
-        elif addend is not None:
+        if products.is_over_pixels(rounded, window) and _are_last(input, gradient):
+            # cuBLAS costs the host less than cuDNN, and can add and widen as it writes.
+            rows, grad_weight = _rows_of(gradient), None
+            if needs[1]:
+                grad_weight = products.weight_gradient(rows, _rows_of(input), weight.dtype)
+                grad_weight = grad_weight.as_strided(rounded.shape, rounded.stride())
+            if addend is not None and flow.owns_addend and _are_last(addend):
+                _rows_of(addend).addmm_(rows, rounded.flatten(1))
+                flow.tensor, addend = addend, None
+            elif needs[0]:
+                flow.tensor = torch.empty_like(input)
+                torch.mm(rows, rounded.flatten(1), out=_rows_of(flow.tensor))
+        else:
+            flow.tensor, grad_weight = products.convolution_backward(
+                gradient, input, rounded, window, *needs
+            )
+        if addend is not None:
             flow.tensor += addend
         return (grad_weight,)
 
-    def _is_a_matrix_product(self, weight: Tensor, *images: Tensor | None) -> bool:
-        return (
-            self._window == products.Window()
-            and weight.shape[2:] == (1, 1)
-            and all(one is not None and layout.is_only_last(one) for one in images)
-        )
+
+def is_carried(input: Tensor, place: Place) -> bool:
+    """Whether a stock convolution there stays in its run. A compiler has no host time to save."""
+    is_inside = place.before is not None or place.residual is input
+    return place.residual is not None and is_inside and type(input) is Tensor
+
+
+def _are_last(*images: Tensor) -> bool:
+    return all(map(layout.is_only_last, images))
 
 
 def _rows_of(image: Tensor) -> Tensor:

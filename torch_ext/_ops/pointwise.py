@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_ext._ops import dispatch, layout, pointwise_plan
 from torch_ext._ops import pointwise_kernels as kernels
 from torch_ext._ops.batch_norm import Norm, as_running, take_pending
-from torch_ext._ops.dense import Dense
+from torch_ext._ops.dense import Dense, is_carried
 from torch_ext._ops.op import Fact, Flow, HostedNorm, Kept, Part, Place, Step, Tensors, Unfinished
 from torch_ext._ops.pointwise_plan import Neighbours
 
@@ -34,11 +34,12 @@ class Pointwise(Dense):
     def enter(self, input: Tensor, place: Place) -> Tensor | None:
         """Its run's input has the dtype and the format that it will get."""
         is_image = input.dim() == 4 and input.numel() > 0 and layout.is_only_last(input)
-        if is_image and self.computes_in(input) is input.dtype and self._pays(input, place):
-            self.has_entered = True
-            return input
-        self.is_stock = True
-        return super().enter(input, place)
+        if not (is_image and self.computes_in(input) is input.dtype):
+            self.is_stock = True
+            return super().enter(input, place)
+        self.is_stock = not self._pays(input, place)
+        self.has_entered = not self.is_stock or is_carried(input, place)
+        return input if self.has_entered else None
 
     def _pays(self, input: Tensor, place: Place) -> bool:
         sizes, before, after, _ = place

@@ -91,8 +91,12 @@ def _linear_backward(
     if needs_input:  # the cast undoes an autocast that is on only for backward
         grad_input = torch.mm(rows, weight).view(input.shape).to(weight.dtype)
     if needs_weight:
-        factors = rows.t(), input.flatten(0, -2)
-        # cuBLAS can write fp32 at once. A compiler fuses that cast with others.
-        widens = stored_as is not weight.dtype and type(rows) is Tensor and rows.is_cuda
-        grad_weight = torch.mm(*factors, out_dtype=stored_as) if widens else torch.mm(*factors)
+        grad_weight = weight_gradient(rows, input.flatten(0, -2), stored_as)
     return Gradients(grad_input, grad_weight)
+
+
+def weight_gradient(gradient: Tensor, input: Tensor, stored_as: torch.dtype) -> Tensor:
+    """Of matrices. cuBLAS can write fp32 at once, where a compiler fuses that cast with others."""
+    if stored_as is not input.dtype and type(input) is Tensor and input.is_cuda:
+        return torch.mm(gradient.t(), input, out_dtype=stored_as)
+    return torch.mm(gradient.t(), input)
