@@ -69,8 +69,10 @@ torch_ext::adamw(Tensor[] params, Tensor[] grads, Tensor[] exp_avgs, Tensor[] ex
 torch_ext::adamw_(Tensor(a!)[] params, Tensor[] grads, Tensor(c!)[] exp_avgs, Tensor(d!)[] exp_avg_sqs, Tensor(e!)[] steps, Tensor(f!)[] max_exp_avg_sqs, Tensor(g!)[] residuals, Tensor? tensor_lr=None, Tensor? grad_scale=None, Tensor? found_inf=None, *, float lr=0.001, float beta1=0.90000000000000002, float beta2=0.999, float eps=1e-08, float weight_decay=0.01, bool maximize=False, str formula="torch", str? compensation=None, int seed=0, float? max_grad_norm=None) -> ()
 torch_ext::adaptive_avg_pool1d(Tensor input, int[1] output_size) -> Tensor
 torch_ext::adaptive_avg_pool2d(Tensor input, SymInt[2] output_size) -> Tensor
+torch_ext::adaptive_avg_pool3d(Tensor input, SymInt[3] output_size) -> Tensor
 torch_ext::avg_pool1d(Tensor input, int[1] kernel_size, int[1] stride=[], int[1] padding=[0], bool ceil_mode=False, bool count_include_pad=True) -> Tensor
 torch_ext::avg_pool2d(Tensor input, int[2] kernel_size, int[2] stride=[], int[2] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor
+torch_ext::avg_pool3d(Tensor input, int[3] kernel_size, int[3] stride=[], int[3] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor
 torch_ext::batch_norm(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, Tensor? bias=None, bool training=False, float momentum=0.10000000000000001, float eps=1.0000000000000001e-05, *, str? activation=None, float negative_slope=0.01, Tensor? residual=None) -> Tensor
 torch_ext::causal_conv1d(Tensor input, Tensor weight, Tensor? bias=None, Tensor? seq_idx=None, Tensor? initial_states=None, *, str? activation=None) -> Tensor
 torch_ext::causal_conv1d_update(Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias=None, str? activation=None, Tensor? cache_seqlens=None, Tensor? conv_state_indices=None) -> Tensor
@@ -80,6 +82,8 @@ torch_ext::depthwise_conv1d.padding(Tensor input, Tensor weight, Tensor? bias=No
 torch_ext::depthwise_conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, int[2] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext::depthwise_conv2d.padding(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, str padding="valid", int[2] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext::depthwise_conv2d_glu(Tensor input, Tensor weight, Tensor? bias=None, int[2] padding=1, *, str? input_activation=None, str? gate="silu", bool interleaved=False, float negative_slope=0.01) -> Tensor
+torch_ext::depthwise_conv3d(Tensor input, Tensor weight, Tensor? bias=None, int[3] stride=1, int[3] padding=0, int[3] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
+torch_ext::depthwise_conv3d.padding(Tensor input, Tensor weight, Tensor? bias=None, int[3] stride=1, str padding="valid", int[3] dilation=1, *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext::global_response_norm(Tensor input, Tensor weight, Tensor bias, float eps=9.9999999999999995e-07) -> Tensor
 torch_ext::group_norm(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, *, str? activation=None, float negative_slope=0.01) -> Tensor
 torch_ext::instance_norm(Tensor input, Tensor(a!)? running_mean=None, Tensor(b!)? running_var=None, Tensor? weight=None, Tensor? bias=None, bool use_input_stats=True, float momentum=0.10000000000000001, float eps=1.0000000000000001e-05, *, str? activation=None, float negative_slope=0.01) -> Tensor
@@ -104,12 +108,15 @@ torch_ext.causal_conv1d.install()
 torch_ext.functional.adamw_(params, grads, exp_avgs, exp_avg_sqs, steps, max_exp_avg_sqs=(), residuals=(), *, lr=0.001, beta1=0.9, beta2=0.999, eps=1e-08, weight_decay=0.01, maximize=False, formula='torch', compensation=None, seed=0, max_grad_norm=None, grad_scale=None, found_inf=None)
 torch_ext.functional.adaptive_avg_pool1d(input, output_size, *, out=None)
 torch_ext.functional.adaptive_avg_pool2d(input, output_size, *, out=None)
+torch_ext.functional.adaptive_avg_pool3d(input, output_size, *, out=None)
 torch_ext.functional.avg_pool1d(input, kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True, *, out=None)
 torch_ext.functional.avg_pool2d(input, kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True, divisor_override=None, *, out=None)
+torch_ext.functional.avg_pool3d(input, kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True, divisor_override=None, *, out=None)
 torch_ext.functional.batch_norm(input, running_mean, running_var, weight=None, bias=None, training=False, momentum=0.1, eps=1e-05, *, activation=None, negative_slope=0.01, residual=None)
 torch_ext.functional.depthwise_conv1d(input, weight, bias=None, stride=1, padding=0, dilation=1, *, activation=None, negative_slope=0.01, out=None)
 torch_ext.functional.depthwise_conv2d(input, weight, bias=None, stride=1, padding=0, dilation=1, *, activation=None, negative_slope=0.01, out=None)
 torch_ext.functional.depthwise_conv2d_glu(input, weight, bias=None, padding=1, *, input_activation=None, gate='silu', interleaved=False, negative_slope=0.01)
+torch_ext.functional.depthwise_conv3d(input, weight, bias=None, stride=1, padding=0, dilation=1, *, activation=None, negative_slope=0.01, out=None)
 torch_ext.functional.global_response_norm(input, weight, bias, eps=1e-06)
 torch_ext.functional.group_norm(input, num_groups, weight=None, bias=None, eps=1e-05, *, activation=None, negative_slope=0.01)
 torch_ext.functional.instance_norm(input, running_mean=None, running_var=None, weight=None, bias=None, use_input_stats=True, momentum=0.1, eps=1e-05, *, activation=None, negative_slope=0.01)
@@ -119,14 +126,17 @@ torch_ext.functional.rms_norm(input, normalized_shape, weight=None, eps=None, *,
 torch_ext.functional.squeeze_excite(input, reduce_weight, reduce_bias, expand_weight, expand_bias, *, activation='relu', gate='sigmoid')
 torch_ext.nn.AdaptiveAvgPool1d(output_size)
 torch_ext.nn.AdaptiveAvgPool2d(output_size)
+torch_ext.nn.AdaptiveAvgPool3d(output_size)
 torch_ext.nn.AvgPool1d(kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True)
 torch_ext.nn.AvgPool2d(kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True, divisor_override=None)
+torch_ext.nn.AvgPool3d(kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True, divisor_override=None)
 torch_ext.nn.BatchNorm1d(*args, activation=None, negative_slope=0.01, **kwargs)
 torch_ext.nn.BatchNorm2d(*args, activation=None, negative_slope=0.01, **kwargs)
 torch_ext.nn.BatchNorm3d(*args, activation=None, negative_slope=0.01, **kwargs)
 torch_ext.nn.DepthwiseConv1d(channels, kernel_size, stride=1, padding=0, dilation=1, *, bias=True, padding_mode='zeros', multiplier=1, activation=None, negative_slope=0.01, device=None, dtype=None)
 torch_ext.nn.DepthwiseConv2d(channels, kernel_size, stride=1, padding=0, dilation=1, *, bias=True, padding_mode='zeros', multiplier=1, activation=None, negative_slope=0.01, device=None, dtype=None)
 torch_ext.nn.DepthwiseConv2dGLU(channels, kernel_size=3, padding=1, *, bias=True, input_activation=None, gate='silu', interleaved=False, negative_slope=0.01, device=None, dtype=None)
+torch_ext.nn.DepthwiseConv3d(channels, kernel_size, stride=1, padding=0, dilation=1, *, bias=True, padding_mode='zeros', multiplier=1, activation=None, negative_slope=0.01, device=None, dtype=None)
 torch_ext.nn.GlobalResponseNorm(channels, eps=1e-06, *, device=None, dtype=None)
 torch_ext.nn.GroupNorm(*args, activation=None, negative_slope=0.01, **kwargs)
 torch_ext.nn.InstanceNorm1d(*args, activation=None, negative_slope=0.01, **kwargs)

@@ -23,7 +23,7 @@ def kernels_in(operator):
 def plans_of(op, given, limits):
     ops, name = torch.ops.torch_ext, op.name().removeprefix("torch_ext::_")
     is_backward = "backward" in name
-    if name.startswith("depthwise"):
+    if name.startswith("depthwise_"):
         plan = ops._depthwise_plan(
             given["input"], given["weight"], given["window"], is_backward, limits
         )
@@ -53,6 +53,7 @@ def test_every_kernel_is_reached(switch):
     wanted |= {
         ("pool", name) for name in ("channels in runs", "planes in runs", "channels by totals")
     }
+    wanted |= {("pool", f"{name} in depth") for name in ("channels", "planes", "packs")}
     wanted |= {("batch_norm", "small", way, False) for way in both}
     for limits in (H100, RTX_4090):
         reached = set()

@@ -275,7 +275,7 @@ RuntimeError: torch_ext.adaptive_avg_pool1d: expected output_size from 0 to 2^30
 TypeError: torch_ext.adaptive_avg_pool2d: expected output_size to be one or two integers, got (1, 2, 3)
 RuntimeError: torch_ext.avg_pool1d: expected windows that start within the input and span under 2^30, got 4 of kernel 2, stride 3 and padding 0 over 8
 RuntimeError: torch_ext.avg_pool1d: expected out of shape [2, 3, 4], got [1, 3, 4]
-RuntimeError: torch_ext.avg_pool: expected a window of 5 or 8 numbers, got [2, 2]""",
+RuntimeError: torch_ext.avg_pool: expected a window of 5, 8 or 11 numbers, got [2, 2]""",
     )
     assert x.eq(1).all() and not out.any()
 

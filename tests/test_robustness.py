@@ -105,6 +105,8 @@ def guessed_call(op, device):
         arguments["result"] = torch.rand(2, 2, 1, 1, device=device)
     if "1d" in op.name():
         arguments = tree_map_only(torch.Tensor, lambda t: t[..., 0], arguments)
+    if "3d" in op.name():
+        arguments = tree_map_only(torch.Tensor, lambda t: t[:, :, None], arguments)
     if "hosts" in op.name():
         arguments |= {
             "sizes": [2, 4, 9, 9],

@@ -41,8 +41,10 @@ class Channels {
     }
   }
 
-  DEVICE Row fetch(int row, bool exists) const {
-    Row result{.start = first_ + row * source_.h};
+  DEVICE void move(int64_t source, int64_t target) { first_ += source, target_ += target; }
+
+  DEVICE Row fetch(int row, bool exists, int64_t offset = 0) const {
+    Row result{.start = first_ + row * source_.h + offset};
     UNROLL for (int tap = 0; tap < kTaps; ++tap) {
       result.pixels[tap] = load(result.start + tap * source_.w, exists && tap < range_.size());
     }
@@ -152,8 +154,10 @@ class Packs {
     }
   }
 
-  DEVICE Row fetch(int row, bool exists) const {
-    const T* const address = source_ + row * p_.source.h;
+  DEVICE void move(int64_t source, int64_t target) { source_ += source, target_ += target; }
+
+  DEVICE Row fetch(int row, bool exists, int64_t offset = 0) const {
+    const T* const address = source_ + row * p_.source.h + offset;
     Row result{};
     if (exists) result.own = Pack<T, kOwn>::load(address);
     UNROLL for (int i = 0; i < kBefore; ++i) {
@@ -203,9 +207,65 @@ class Packs {
 
   const Problem& p_;
   const bool has_before_, has_after_;
-  const T* const source_;
-  T* const target_;
+  const T* source_;
+  T* target_;
   Real weights_[kWeights];
+};
+
+// Either of those in one plane of a volume. A row is then its sum over up to kPlanes source planes.
+template <typename Columns, int kPlanes>
+class Deep {
+ public:
+  using Real = Columns::Real;
+  static constexpr bool kMayBeBackward = Columns::kMayBeBackward;
+  static constexpr int kCount = Columns::kCount;
+  static constexpr int kRowsAtOnce = ceil_div(Columns::kRowsAtOnce, kPlanes);
+
+  struct Row {
+    typename Columns::Row of_planes[kPlanes];
+  };
+
+  DEVICE static int strip_of(const Item& item) { return Columns::strip_of(item); }
+
+  DEVICE Deep(const Pass& pass, const Item& item)
+      : columns_(pass.problem, pass.problem.source, item), stride_(pass.depth->source_stride) {
+    const Axis& d = pass.depth->axis;
+    const Range range = d.range(item.plane);
+    planes_ = range.size();
+    columns_.move(range.begin * stride_, item.plane * pass.depth->target_stride);
+    UNROLL for (int i = 0; i < kPlanes; ++i) {
+      weights_[i] = d.source_weight<Real>(range.begin + i) * d.target_weight<Real>(item.plane);
+    }
+  }
+
+  DEVICE Row fetch(int row, bool exists) const {
+    Row result;
+    UNROLL for (int i = 0; i < kPlanes; ++i) {
+      result.of_planes[i] = columns_.fetch(row, exists && i < planes_, i * stride_);
+    }
+    return result;
+  }
+
+  DEVICE void sum(const Row& row, Real (&sums)[kCount]) const {
+    UNROLL for (int i = 0; i < kPlanes; ++i) {
+      Real own[kCount];
+      columns_.sum(row.of_planes[i], own);
+      UNROLL for (int j = 0; j < kCount; ++j) {
+        sums[j] = i == 0 ? own[j] * weights_[i] : fma(own[j], weights_[i], sums[j]);
+      }
+    }
+  }
+
+  template <bool kAnyDtype>
+  DEVICE void store(int row, const Real (&sums)[kCount]) const {
+    columns_.template store<kAnyDtype>(row, sums);
+  }
+
+ private:
+  Columns columns_;
+  const int64_t stride_;
+  int planes_;
+  Real weights_[kPlanes];
 };
 
 }  // namespace torch_ext::avg_pool

@@ -16,10 +16,11 @@ void launch_pass(const Pass& pass, const Device& device) {
 }
 
 struct Item {
-  int digits[3], image;
+  int digits[3], plane, image;
 
-  DEVICE Item(const Pass& pass, int64_t index) {
+  DEVICE Item(const Pass& pass, int64_t index, bool is_deep = false) {
     UNROLL for (int d = 0; d < 3; ++d) digits[d] = pass.digits[d].take_digit(index);
+    plane = is_deep ? pass.planes.take_digit(index) : 0;
     image = index;
   }
 };

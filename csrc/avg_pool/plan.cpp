@@ -65,6 +65,24 @@ class Planner {
     add_walk(p);
   }
 
+  // One walk does for windows that are short along every axis, and no longer in depth than across.
+  void add(const Volumes& volumes) {
+    const Problem p = volumes.laid_out(volumes.planes, volumes.d);
+    const Depth depth = volumes.depth();
+    const int deep = depth.axis.longest();
+    if (p.source.dtype == DType::float64 || deep > kFewTaps) return;
+    add_walk(p, {}, 1, depth.axis.targets);
+    Pass& pass = plan.passes.back();
+    pass.depth = depth, pass.planes = Divisor(depth.axis.targets);
+    if (pass.kernel == Kernel::packs) {
+      const auto [kernel, stride, pad] = kPackWindows[pass.width];
+      if (kernel <= kFewTaps && deep <= (p.backward ? ceil_div(kernel, stride) : kernel)) return;
+    } else if (pass.slides && (pass.width > 1 || pass.kernel == Kernel::planes)) {
+      return;
+    }
+    plan = {};
+  }
+
   Plan plan;
 
  private:
@@ -165,10 +183,11 @@ class Planner {
            !p.w.weighs_sources && !p.h.weighs_sources;
   }
 
-  void add_pass(Pass pass, int64_t first, int64_t second, int64_t third, int threads_an_item = 1) {
+  void add_pass(Pass pass, int64_t first, int64_t second, int64_t third, int threads_an_item = 1,
+                int planes = 1) {
     pass.digits[0] = Divisor(first), pass.digits[1] = Divisor(second),
     pass.digits[2] = Divisor(third);
-    pass.items = first * second * third * pass.problem.batch;
+    pass.items = first * second * third * planes * pass.problem.batch;
     pass.blocks = ceil_div(pass.items * threads_an_item, pass.threads);
     plan.passes.push_back(pass);
   }
@@ -309,7 +328,7 @@ class Planner {
     return 1;
   }
 
-  void add_walk(const Problem& p, const View& totals = {}, int segment = 1) {
+  void add_walk(const Problem& p, const View& totals = {}, int segment = 1, int planes = 1) {
     Pass pass{.problem = p, .threads = kWalkThreads, .segment = Divisor(segment), .totals = totals};
     const bool can_slide = p.source.dtype == p.target.dtype && !totals && p.h.ranges.step() <= 4;
     const int window = can_slide ? find_pack_window(p) : -1;
@@ -333,13 +352,13 @@ class Planner {
     if (pass.slides) {
       const int sources = p.h.ranges.longest > std::ceil(step) ? kRowsOverlapping : kRowsApart;
       rows = std::clamp<double>(sources / step, 1, std::max(sources, kRowsSpread));
-      const auto threads = [&] { return double(columns) * groups * p.batch * p.h.targets / rows; };
-      while (rows > 1 && threads() < 2 * kBusyThreads * limits_.multiprocessors) rows /= 2;
+      const double targets = double(columns) * groups * p.batch * planes * p.h.targets;
+      while (rows > 1 && targets / rows < 2 * kBusyThreads * limits_.multiprocessors) rows /= 2;
     }
     const int64_t strips = ceil_div(p.h.targets, rows);
     pass.rows = ceil_div(p.h.targets, strips);
-    if (pass.kernel == Kernel::channels) return add_pass(pass, groups, columns, strips);
-    add_pass(pass, columns, strips, groups);
+    if (pass.kernel == Kernel::channels) return add_pass(pass, groups, columns, strips, 1, planes);
+    add_pass(pass, columns, strips, groups, 1, planes);
   }
 
   const DeviceLimits& limits_;
@@ -351,6 +370,12 @@ class Planner {
 Plan make_plan(const Problem& problem, const DeviceLimits& limits, void* workspace) {
   Planner planner(limits, workspace);
   if (limits.is_gpu()) planner.add(problem);
+  return planner.plan;
+}
+
+Plan make_plan(const Volumes& volumes, const DeviceLimits& limits) {
+  Planner planner(limits, nullptr);
+  if (limits.is_gpu()) planner.add(volumes);
   return planner.plan;
 }
 
@@ -367,6 +392,7 @@ std::string to_json(const Plan& plan) {
     const bool walks_runs = pass.kernel <= Kernel::planes && !pass.slides;
     names += (names.empty() ? "" : ", ") + std::string(name_of(pass.kernel)) +
              (pass.totals  ? " by totals"
+              : pass.depth ? " in depth"
               : walks_runs ? " in runs"
                            : "");
   }

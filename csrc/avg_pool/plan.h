@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "avg_pool/problem.h"
+#include "avg_pool/volumes.h"
 #include "common/device.h"
 #include "common/divisor.h"
 
@@ -36,6 +36,9 @@ struct Pass {
   int tile = 0;         // targets a block of Kernel::scan
   Divisor segment;      // sources that are totalled together
   View totals;          // of the segments down each column, if an earlier pass left them
+
+  std::optional<Depth> depth;  // for volumes, whose target plane is the digit after the others
+  Divisor planes;
 };
 
 struct Plan {
@@ -45,6 +48,8 @@ struct Plan {
 
 // The passes point into `workspace`, which may be null to learn its size. There are none on a CPU.
 Plan make_plan(const Problem& problem, const DeviceLimits& limits, void* workspace);
+// It has no pass unless one kernel can take all three axes.
+Plan make_plan(const Volumes& volumes, const DeviceLimits& limits);
 const char* name_of(Kernel kernel);
 std::string to_json(const Plan& plan);
 

@@ -31,8 +31,15 @@ __global__ void slide(const __grid_constant__ Pass pass) {
   using Real = typename Columns::Real;
   constexpr int V = Columns::kCount;
   if (thread_index() >= pass.items) return;
-  const Item item(pass, thread_index());
-  const Columns columns(pass.problem, pass.problem.source, item);
+  constexpr bool kIsDeep = std::is_constructible_v<Columns, Pass, Item>;
+  const Item item(pass, thread_index(), kIsDeep);
+  const Columns columns = [&] {
+    if constexpr (kIsDeep) {
+      return Columns(pass, item);
+    } else {
+      return Columns(pass.problem, pass.problem.source, item);
+    }
+  }();
   const Axis& h = pass.problem.h;
   int target = Columns::strip_of(item) * pass.rows;
   const int last = min(target + pass.rows, h.targets) - 1;
@@ -173,9 +180,41 @@ void launch_packs(const Pass& pass, const Device& device) {
   });
 }
 
+template <typename T, int kWidth, bool kAdjacent>
+void launch_deep_channels(const Pass& pass, const Device& device) {
+  const Problem& p = pass.problem;
+  const int taps = std::max({p.w.longest(), p.h.longest(), pass.depth->axis.longest()});
+  dispatch_value<1, 2, kFewTaps>(taps, [&]<typename Taps>(Taps) {
+    using Columns = Deep<Channels<T, kWidth, kAdjacent, Taps::value>, Taps::value>;
+    launch_pass<slide<Columns, Taps::value>>(pass, device);
+  });
+}
+
+template <typename T>
+void launch_deep(const Pass& pass, const Device& device) {
+  if (pass.kernel == Kernel::planes) {
+    return launch_deep_channels<T, kPlanesTogether, false>(pass, device);
+  }
+  if (pass.kernel == Kernel::channels) {
+    return pass.width > 2 ? launch_deep_channels<T, 16 / sizeof(T), true>(pass, device)
+                          : launch_deep_channels<T, 2, true>(pass, device);
+  }
+  dispatch_value<0, 1, 2>(pass.width, [&]<typename Index>(Index) {
+    dispatch_value<false, true>(pass.problem.backward, [&]<typename Backward>(Backward) {
+      constexpr int K = kPackWindows[Index::value][0], S = kPackWindows[Index::value][1];
+      using Columns = Packs<T, K, S, kPackWindows[Index::value][2], Backward::value>;
+      launch_pass<slide<Deep<Columns, Backward::value ? ceil_div(K, S) : K>, K>>(pass, device);
+    });
+  });
+}
+
 }  // namespace
 
 void launch_walk(const Pass& pass, const Device& device) {
+  if (pass.depth) {
+    return dispatch_dtype<2, 4>(pass.problem.source.dtype,
+                                [&]<typename T>(T) { launch_deep<T>(pass, device); });
+  }
   dispatch_dtype(pass.problem.source.dtype, [&]<typename T>(T) {
     if (pass.kernel == Kernel::planes) {
       return launch_channels<T, kPlanesTogether, false>(pass, device);

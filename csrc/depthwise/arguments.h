@@ -26,7 +26,8 @@ inline View view_of(const Argument& tensor) {
 
 inline Axis read_axis(const Argument& input, const Argument& weight, const Ints& window, int d) {
   const int axes = window.size() / 4;
-  const char *op = input.op, *name = axes == 1 ? "length" : d == 0 ? "height" : "width";
+  constexpr const char* kNames[] = {"depth", "height", "width"};
+  const char *op = input.op, *name = axes == 1 ? "length" : kNames[3 - axes + d];
   const int64_t size = input.sizes[2 + d], filter = weight.sizes[2 + d];
   const int64_t stride = window[d], dilation = window[3 * axes + d];
   const int64_t before = window[axes + 2 * d], after = window[axes + 2 * d + 1];
@@ -51,12 +52,13 @@ inline Axis read_axis(const Argument& input, const Argument& weight, const Ints&
           int(dilation)};
 }
 
+// Of three axes it reads the last two.
 inline Problem read_problem(const Argument& input, const Argument& weight, const Ints& window) {
   const char* const op = input.op;
   const int axes = window.size() / 4;
   if (input.dim() != 2 + axes) {
-    fail(op, "expected input of shape ",
-         axes == 1 ? "[N, C, L] or [C, L]" : "[N, C, H, W] or [C, H, W]", ", got ",
+    const char* const names = axes == 1 ? "L" : axes == 2 ? "H, W" : "D, H, W";
+    fail(op, "expected input of shape [N, C, ", names, "] or [C, ", names, "], got ",
          Listed{input.sizes});
   }
   const int64_t batch = input.sizes[0], channels = input.sizes[1];
@@ -67,7 +69,10 @@ inline Problem read_problem(const Argument& input, const Argument& weight, const
   if (weight.dim() != 2 + axes || weight.sizes[0] == 0 || weight.sizes[0] % channels != 0 ||
       weight.sizes[1] != 1) {
     fail(op, "expected weight of shape [a multiple of the input's ", channels, " channels, 1, ",
-         axes == 1 ? "K" : "kH, kW", "], got ", Listed{weight.sizes});
+         axes == 1   ? "K"
+         : axes == 2 ? "kH, kW"
+                     : "kD, kH, kW",
+         "], got ", Listed{weight.sizes});
   }
   if (weight.numel() >= kSizeLimit) {
     fail(op, "expected weight with under 2^30 elements, got ", Listed{weight.sizes});
@@ -78,7 +83,7 @@ inline Problem read_problem(const Argument& input, const Argument& weight, const
           .batch = int(batch),
           .channels = int(channels),
           .multiplier = int(weight.sizes[0] / channels),
-          .h = axes == 1 ? Axis{1, 1, 1, 1, 0, 1} : read_axis(input, weight, window, 0),
+          .h = axes == 1 ? Axis{1, 1, 1, 1, 0, 1} : read_axis(input, weight, window, axes - 2),
           .w = read_axis(input, weight, window, axes - 1),
           .input = view_of(input),
           .weight = view_of(weight)};

@@ -8,6 +8,7 @@ from tests.cases import (
     batch_norm,
     causal,
     depthwise,
+    depthwise3d,
     glu,
     group_norm,
     layer_norm,
@@ -19,6 +20,7 @@ from tests.cases import (
 
 OPERATORS = [
     depthwise,
+    depthwise3d,
     glu,
     group_norm,
     batch_norm,

@@ -1,3 +1,4 @@
+import torch
 import torch.nn.functional as F
 
 from tests.checks import Case, noise
@@ -11,6 +12,9 @@ class Pool(Case):
 
     def stock(self, input, **options):
         # Stock's channels-last backward on CUDA is wrong with padding.
+        is_refused = input.dim() == 5 and input.itemsize == 2 and input.is_cpu
+        if is_refused and not torch.is_autocast_enabled("cpu"):
+            return self.stock(input.float(), **options).to(input.dtype)
         return getattr(F, self.name)(input.contiguous(), **options)
 
     @property
@@ -37,12 +41,15 @@ TYPICAL = [
     pool((2, 8, 8, 16), 3, 1, 1, **UNCOUNTED),
     pool((2, 10, 90), 25, 1, 12),
     adaptive((2, 8, 7, 7), 1),
+    pool((2, 8, 5, 4, 8), 3, 2, 1, **UNCOUNTED),
 ]
 TINY = [
     pool((3, 2, 5, 6), 3, 2, 1, ceil_mode=True, **UNCOUNTED),
     pool((3, 2, 9), 2),
     adaptive((3, 2, 5, 7), (2, 3)),
     adaptive((3, 2, 7), 1),
+    pool((3, 2, 4, 5, 6), 2),
+    adaptive((3, 2, 5, 4, 7), (2, 3, 2)),
 ]
 CASES = [
     *TYPICAL,
@@ -78,4 +85,15 @@ CASES = [
     adaptive((2, 8, 6, 6), (6, 6)),
     adaptive((2, 8, 1000), 7),
     adaptive((2, 8, 3), 100),
+    *[pool((2, 8, 7, 10, 16), *window, **UNCOUNTED) for window in ROW_WINDOWS],
+    *[pool((2, c, 6, 7, 9), *window) for c in (1, 6, 7) for window in ROW_WINDOWS[:3]],
+    pool((2, 8, 9, 9, 8), (2, 3, 1), (4, 1, 2), (1, 0, 0), ceil_mode=True, divisor_override=3),
+    pool((2, 8, 8, 6, 16), (3, 2, 2), (1, 2, 2)),
+    pool((2, 8, 3, 6, 8), (1, 2, 2)),
+    pool((2, 8, 7, 3, 5), (3, 1, 1), (2, 1, 1), (1, 0, 0), **UNCOUNTED),
+    pool((2, 8, 9, 7, 7), (8, 7, 7), 1),
+    adaptive((2, 8, 4, 7, 7), 1),
+    adaptive((2, 8, 4, 7, 7), (None, 1, 1)),
+    adaptive((2, 8, 13, 10, 9), (3, 7, 2)),
+    adaptive((2, 8, 2, 3, 5), (5, 7, 4)),
 ]

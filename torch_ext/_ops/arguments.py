@@ -11,7 +11,7 @@ Size = int | Sequence[int]
 
 
 def integers(op: str, name: str, value: Any, axes: int) -> tuple[int, ...]:
-    """One for each of one or two axes. Symbolic sizes stay symbolic."""
+    """One for each axis. Symbolic sizes stay symbolic."""
     if type(value) is int:
         return (value,) * axes
     if isinstance(value, Proxy):  # which may stand for one size or for all
@@ -19,10 +19,10 @@ def integers(op: str, name: str, value: Any, axes: int) -> tuple[int, ...]:
     values = value if isinstance(value, (tuple, list)) else (value,)
     try:
         if len(values) in (1, axes):
-            return (_integer(values[0]), _integer(values[-1]))[:axes]
+            return tuple(map(_integer, values)) * (axes // len(values))
     except TypeError:
         pass
-    expected = "one integer" if axes == 1 else "one or two integers"
+    expected = ("one integer", "one or two integers", "one or three integers")[axes - 1]
     raise TypeError(f"torch_ext.{op}: expected {name} to be {expected}, got {value!r}")
 
 

@@ -1,18 +1,20 @@
 """Average pooling, with fixed and with adaptive windows."""
 
+import copy
 import dataclasses
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Module
 
 from torch_ext._ops import dispatch
 from torch_ext._ops.arguments import Size, integers
-from torch_ext._ops.avg_pool_geometry import Window, geometry, read_window, stock_arguments
+from torch_ext._ops.avg_pool_geometry import Window, axes_of, geometry, read_window, stock_arguments
 from torch_ext._ops.layout import empty_in_format, is_channels_last
 from torch_ext._ops.op import Flow, Kept, Part, Step, Tensors
 from torch_ext._ops.run import call, run
@@ -54,6 +56,22 @@ def avg_pool2d(
     return call(input, Pool("avg_pool2d", (*window, *options)), out)
 
 
+def avg_pool3d(
+    input: Tensor,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`F.avg_pool3d` of (N, C, D, H, W) or (C, D, H, W); `stride` and `out` as for `avg_pool1d`."""
+    arguments = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return call(input, Pool("avg_pool3d", arguments), out)
+
+
 def adaptive_avg_pool1d(input: Tensor, output_size: Size, *, out: Tensor | None = None) -> Tensor:
     """`F.adaptive_avg_pool1d`; `out` as for `avg_pool1d`."""
     return call(input, Pool("adaptive_avg_pool1d", (output_size,)), out)
@@ -64,6 +82,13 @@ def adaptive_avg_pool2d(
 ) -> Tensor:
     """`F.adaptive_avg_pool2d`, where a size of None is the input's; `out` as for `avg_pool1d`."""
     return call(input, Pool("adaptive_avg_pool2d", (output_size,)), out)
+
+
+def adaptive_avg_pool3d(
+    input: Tensor, output_size: int | Sequence[int | None], *, out: Tensor | None = None
+) -> Tensor:
+    """`F.adaptive_avg_pool3d`, where a size of None is the input's; `out` as for `avg_pool1d`."""
+    return call(input, Pool("adaptive_avg_pool3d", (output_size,)), out)
 
 
 def plan(
@@ -92,12 +117,21 @@ _WINDOW = "int[{0}] kernel_size, int[{0}] stride=[], int[{0}] padding=0"
 _OPTIONS = "bool ceil_mode=False, bool count_include_pad=True"
 _declare("avg_pool1d", f"{_WINDOW.format(1)}, {_OPTIONS}")
 _declare("avg_pool2d", f"{_WINDOW.format(2)}, {_OPTIONS}, int? divisor_override=None")
+_declare("avg_pool3d", f"{_WINDOW.format(3)}, {_OPTIONS}, int? divisor_override=None")
 _DEFAULTS = {
     "kernel_size": None,
     "stride": None,
     "padding": 0,
     "ceil_mode": False,
     "count_include_pad": True,
+}
+_LAYERS: dict[type[Module], str] = {
+    torch.nn.AvgPool1d: "avg_pool1d",
+    torch.nn.AvgPool2d: "avg_pool2d",
+    torch.nn.AvgPool3d: "avg_pool3d",
+    torch.nn.AdaptiveAvgPool1d: "adaptive_avg_pool1d",
+    torch.nn.AdaptiveAvgPool2d: "adaptive_avg_pool2d",
+    torch.nn.AdaptiveAvgPool3d: "adaptive_avg_pool3d",
 }
 
 
@@ -108,27 +142,27 @@ class Pool(Step):
     name: str
     arguments: Sequence[Any]  # the function's, after its input
 
-    layers = (
-        torch.nn.AvgPool1d,
-        torch.nn.AvgPool2d,
-        torch.nn.AdaptiveAvgPool1d,
-        torch.nn.AdaptiveAvgPool2d,
-    )
+    layers = tuple(_LAYERS)
     functions: ClassVar = {
         F.avg_pool1d: _DEFAULTS,
         F.avg_pool2d: _DEFAULTS | {"divisor_override": None},
+        F.avg_pool3d: _DEFAULTS | {"divisor_override": None},
         F.adaptive_avg_pool1d: {"output_size": None},
         F.adaptive_avg_pool2d: {"output_size": None},
+        F.adaptive_avg_pool3d: {"output_size": None},
         _declare("adaptive_avg_pool1d", "int[1] output_size"): {"output_size": None},
         _declare("adaptive_avg_pool2d", "SymInt[2] output_size"): {"output_size": None},
+        _declare("adaptive_avg_pool3d", "SymInt[3] output_size"): {"output_size": None},
     }
 
     def _parsed(self, input: Tensor) -> tuple[Any, ...]:
-        op, axes = self.name, 1 if self.name.endswith("1d") else 2
+        op, axes = self.name, axes_of(self.name)
         if op.startswith("adaptive"):
             (sizes,) = self.arguments
-            if axes == 2 and isinstance(sizes, (tuple, list)) and len(sizes) == 2:
-                sizes = [input.size(d - 2) if one is None else one for d, one in enumerate(sizes)]
+            if axes > 1 and isinstance(sizes, (tuple, list)) and len(sizes) == axes:
+                sizes = [
+                    input.size(d - axes) if one is None else one for d, one in enumerate(sizes)
+                ]
             return (integers(op, "output_size", sizes, axes),)
         flags, divisor = self.arguments[3:5], self.arguments[5:]
         if divisor and divisor[0] is not None:
@@ -155,10 +189,16 @@ class Pool(Step):
         shape, window, _ = self.geometry
         # Stock's channels-last backward on CUDA is wrong with padding.
         input = input.contiguous() if input.is_cuda and input.requires_grad else input
+        # A CPU has no stock pooling of 16-bit volumes.
+        widens = input.is_cpu and input.itemsize == 2 and self.name == "avg_pool3d"
         output: Tensor = getattr(F, self.name)(
-            input, *stock_arguments(window, shape, self.arguments)
+            input.float() if widens else input, *stock_arguments(window, shape, self.arguments)
         )
-        return output
+        return output.to(input.dtype) if widens else output
+
+    def cast(self, input: Tensor) -> Tensor:
+        widens = input.is_cpu and input.itemsize == 2 and axes_of(self.name) == 3
+        return input.float() if widens and dispatch.autocast_dtype(input) else input
 
     def forward(self, flow: Flow, following: Step | None) -> Kept:
         flow.tensor = self._pool(flow.tensor, self.geometry.shape, False)
@@ -186,10 +226,9 @@ class Pool(Step):
 
     @classmethod
     def from_layer(cls, layer: Any) -> "Pool":
-        if isinstance(layer, torch.nn.AdaptiveAvgPool2d):
-            return cls("adaptive_avg_pool2d", (layer.output_size,))
-        if isinstance(layer, torch.nn.AdaptiveAvgPool1d):
-            return cls("adaptive_avg_pool1d", (layer.output_size,))
+        name = next(_LAYERS[kind] for kind in type(layer).__mro__ if kind in _LAYERS)
+        if name.startswith("adaptive"):
+            return cls(name, (layer.output_size,))
         window = (
             layer.kernel_size,
             layer.stride,
@@ -197,9 +236,7 @@ class Pool(Step):
             layer.ceil_mode,
             layer.count_include_pad,
         )
-        if isinstance(layer, torch.nn.AvgPool1d):
-            return cls("avg_pool1d", window)
-        return cls("avg_pool2d", (*window, layer.divisor_override))
+        return cls(name, window if name == "avg_pool1d" else (*window, layer.divisor_override))
 
     @classmethod
     def from_call(cls, function: str, arguments: Mapping[str, Any]) -> Step:
@@ -208,8 +245,15 @@ class Pool(Step):
     def is_left_to_compiler(self, input: Tensor) -> bool:
         """A global one, which Inductor fuses with its neighbours, and a stock adaptive one."""
         return self.name.startswith("adaptive") and (
-            self.is_stand_in or self._parsed(input) in [((1,),), ((1, 1),)]
+            self.is_stand_in or self._parsed(input) == ((1,) * axes_of(self.name),)
         )
+
+    def has_usual_strides(self, input: Tensor) -> bool:
+        is_volume = axes_of(self.name) == 3  # whose format stock keeps only at times
+        return input.is_contiguous() if is_volume else super().has_usual_strides(input)
+
+    def probe(self) -> tuple[Step, Hashable]:
+        return copy.copy(self), (self.name, repr(self.arguments))
 
 
 @dataclasses.dataclass(eq=False)

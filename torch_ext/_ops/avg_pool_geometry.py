@@ -18,6 +18,10 @@ class Geometry(NamedTuple):
     is_batched: bool
 
 
+def axes_of(op: str) -> int:
+    return int(op[-2])
+
+
 def read_window(
     op: str, axes: int, kernel: Size, stride: Size | None = None, padding: Size = 0
 ) -> tuple[Window, ...]:
@@ -29,9 +33,9 @@ def read_window(
 
 def geometry(op: str, shape: Sequence[int], *arguments: Any) -> Geometry:
     """`arguments` are those of the op after its input."""
-    axes = 1 if op.endswith("1d") else 2
+    axes = axes_of(op)
     if len(shape) - axes not in (1, 2) or not all(0 < size < 2**30 for size in shape[-axes:]):
-        names = "L" if axes == 1 else "H, W"
+        names = ("L", "H, W", "D, H, W")[axes - 1]
         expected = (
             f"input of shape [N, C, {names}] or [C, {names}], with {names} from 1 to 2^30 - 1"
         )

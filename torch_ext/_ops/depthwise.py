@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import json
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -26,8 +26,9 @@ from torch_ext._ops.depthwise_kernels import Window
 from torch_ext._ops.op import Fact, Flow, Kept, Part, Step, Tensors
 from torch_ext._ops.run import call, run
 
-_NAMES = {1: "depthwise_conv1d", 2: "depthwise_conv2d"}
-_PADDINGS = {1: ("same", "valid", "causal"), 2: ("same", "valid")}
+_NAMES = {1: "depthwise_conv1d", 2: "depthwise_conv2d", 3: "depthwise_conv3d"}
+_STOCK = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+_PADDINGS = {1: ("same", "valid", "causal"), 2: ("same", "valid"), 3: ("same", "valid")}
 _PLAIN_WINDOW = [int] * 8
 _BETWEEN_NORMS: frozenset[Part] = frozenset({"activation", "border", "prologue", "epilogue"})
 
@@ -138,7 +139,7 @@ def _window(axes: int, weight: Tensor, stride: Size, padding: Size | str, dilati
     dilation = integers(op, "dilation", dilation, axes)
     if not isinstance(padding, str):
         pads = integers(op, "padding", padding, axes)
-        return (*stride, *(pads[0], pads[0], pads[-1], pads[-1])[: 2 * axes], *dilation)
+        return (*stride, *(pads[side // 2] for side in range(2 * axes)), *dilation)
     if padding not in _PADDINGS[axes]:
         *others, last = map(repr, _PADDINGS[axes])
         raise ValueError(
@@ -156,12 +157,12 @@ def _window(axes: int, weight: Tensor, stride: Size, padding: Size | str, dilati
     return (*stride, *sides, *dilation)
 
 
-def _declare(axes: int) -> object:
+def declare(axes: int, record: Callable[..., Step]) -> object:
     def convolve(input: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
-        return run(input, (Depthwise(axes, *arguments, **keywords),))
+        return run(input, (record(axes, *arguments, **keywords),))
 
     def convolve_into(out: Tensor, input: Tensor, *arguments: Any, **keywords: Any) -> None:
-        run(input, (Depthwise(axes, *arguments, **keywords),), out)
+        run(input, (record(axes, *arguments, **keywords),), out)
 
     op, size = _NAMES[axes], f"int[{axes}]"
     for overload, padding in (("", f"{size} padding=0"), (".padding", 'str padding="valid"')):
@@ -177,6 +178,8 @@ def _declare(axes: int) -> object:
 
 
 _DEFAULTS = {"weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1}
+STOCK_DEFAULTS = _DEFAULTS | {"groups": 1}
+OWN_DEFAULTS = _DEFAULTS | {"activation": None, "negative_slope": 0.01}
 
 
 class Border(NamedTuple):
@@ -200,12 +203,7 @@ class Depthwise(Step):
 
     differentiable = "weight", "bias"
     layers = torch.nn.Conv1d, torch.nn.Conv2d
-    functions: ClassVar = {
-        **dict.fromkeys([torch.conv1d, torch.conv2d], _DEFAULTS | {"groups": 1}),
-        **dict.fromkeys(
-            map(_declare, _NAMES), _DEFAULTS | {"activation": None, "negative_slope": 0.01}
-        ),
-    }
+    functions: ClassVar = dict.fromkeys([torch.conv1d, torch.conv2d], STOCK_DEFAULTS)
     pins_layout = True
 
     channels = 0  # that a layer expects. The function would take half for a multiplier of two.
@@ -279,7 +277,7 @@ class Depthwise(Step):
             )
             before = (0,) * axes
         sizes = window[:axes], before, window[-axes:], input.size(-1 - axes)
-        output = (F.conv1d if axes == 1 else F.conv2d)(input, self.weight, self.bias, *sizes)
+        output = _STOCK[axes](input, self.weight, self.bias, *sizes)
         return stock_activation(output, self.code, self.negative_slope)
 
     def cast(self, input: Tensor) -> Tensor:
@@ -401,7 +399,7 @@ class Depthwise(Step):
     @classmethod
     def from_call(cls, function: str, arguments: Mapping[str, Any]) -> Step:
         given = {name: value for name, value in arguments.items() if name != "groups"}
-        step = cls(1 if function.endswith("1d") else 2, **given)
+        step = cls(int(function[-2]), **given)
         step.channels = arguments.get("groups", 0)
         return step
 
@@ -409,7 +407,7 @@ class Depthwise(Step):
     def may_lie_within(cls, block: Module) -> bool:
         own = *block.parameters(recurse=False), *block.buffers(recurse=False)
         shapes = (one.shape for one in own if not torch.nn.parameter.is_lazy(one))
-        return any(len(shape) in (3, 4) and shape[0] > shape[1] == 1 for shape in shapes)
+        return any(len(shape) in (3, 4, 5) and shape[0] > shape[1] == 1 for shape in shapes)
 
     def accepts(self, input: Tensor | None) -> bool:
         self.channels = self.channels if input is None else input.size(-1 - self.axes)
@@ -434,3 +432,4 @@ class Depthwise(Step):
 
 
 _GATED: frozenset[Part] = _BETWEEN_NORMS | {"gate"}
+Depthwise.functions |= {declare(axes, Depthwise): OWN_DEFAULTS for axes in (1, 2)}

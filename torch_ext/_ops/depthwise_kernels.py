@@ -12,7 +12,7 @@ from torch_ext._ops import dispatch
 from torch_ext._ops.batch_norm_kernels import fake_moments
 from torch_ext._ops.layout import empty_in_format_of, empty_with_strides_of, is_channels_last
 
-# For one axis or two: each stride, then the padding before and after each, then each dilation.
+# For one to three axes: each stride, then the padding before and after each, then each dilation.
 Window = tuple[int, ...]
 
 
@@ -109,6 +109,11 @@ def _fake_backward(
     )
 
 
+def _fake_backward_3d(*arguments: Any) -> tuple[Tensor | None, ...]:
+    of_input, *others = _fake_backward(*arguments)
+    return of_input, *(one if one is None else one.new_empty(one.shape) for one in others)
+
+
 def _fake_normed_forward(input: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     *_, measures = others
     return _fake_forward(input, *others), fake_moments(input, int(measures))
@@ -167,14 +172,17 @@ backward_out = dispatch.kernel_op(_OP, "_depthwise_backward_out", lambda *_: Non
 normed_forward = dispatch.kernel_op(_OP, "_depthwise_normed_forward", _fake_normed_forward)
 normed_backward = dispatch.kernel_op(_OP, "_depthwise_normed_backward", _fake_normed_backward)
 normed_infer = dispatch.kernel_op(_OP, "_depthwise_normed_infer", _fake_forward)
+forward_3d = dispatch.kernel_op("depthwise_conv3d", "_depthwise3d_forward", _fake_forward)
+backward_3d = dispatch.kernel_op("depthwise_conv3d", "_depthwise3d_backward", _fake_backward_3d)
 flop_counter.register_flop_formula(
     [
+        _OPS._depthwise3d_forward,
         _OPS._depthwise_forward,
         _OPS._depthwise_forward_out,
         _OPS._depthwise_normed_forward,
         _OPS._depthwise_normed_infer,
     ]
 )(_count_forward)
-flop_counter.register_flop_formula([_OPS._depthwise_backward, _OPS._depthwise_normed_backward])(
-    _count_backward
-)
+flop_counter.register_flop_formula(
+    [_OPS._depthwise_backward, _OPS._depthwise_normed_backward, _OPS._depthwise3d_backward]
+)(_count_backward)

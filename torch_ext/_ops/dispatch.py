@@ -144,10 +144,15 @@ def expect_no_gradient_with_out(op: str, *tensors: Tensor | None) -> None:
 
 
 def copy_to_out(op: str, result: Tensor, out: Tensor) -> Tensor:
-    """Serves `out=` on devices where stock PyTorch computed the result."""
+    """Serves `out=` where the result could not be written there at once."""
     expect_no_gradient_with_out(op, result, out)
     expect_out(op, out, result.shape, result)
-    return out.copy_(result)
+    try:
+        return out.copy_(result)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"torch_ext.{op}: expected an out that can be written: {error}"
+        ) from None
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

@@ -24,7 +24,7 @@ Source = tuple[str, str, Arguments, bool]
 Parts = Sequence[tuple[Source, _fused.Changes]]
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
-_PURE = torch.conv1d, torch.conv2d, F.max_pool2d, F.linear
+_PURE = torch.conv1d, torch.conv2d, torch.conv3d, F.max_pool2d, F.linear
 _CONVOLUTION = {"weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 
 

@@ -73,7 +73,7 @@ def _revert_module(module: Any) -> None:
         names = "input_activation", "gate", "interleaved", "negative_slope"
         activation, gate, interleaved, slope = (own.pop(name) for name in names)
         _surround(module, _activation(activation, slope), [_gate(gate, slope, interleaved)])
-    elif issubclass(kind, (nn.DepthwiseConv1d, nn.DepthwiseConv2d)):
+    elif issubclass(kind, (nn.DepthwiseConv1d, nn.DepthwiseConv2d, nn.DepthwiseConv3d)):
         before: list[Module] = []
         if module.padding == "causal":
             sides, mode = tuple(module._reversed_padding_repeated_twice), module.padding_mode

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from torch_ext._ops.activation import activation_code, describe_activation
 from torch_ext._ops.depthwise import Depthwise
+from torch_ext._ops.depthwise3d import Depthwise3d
 from torch_ext._ops.depthwise_glu import depthwise_conv2d_glu
+from torch_ext._ops.op import Step
 from torch_ext.nn._converted import Default, Layer
 
 
@@ -66,9 +68,9 @@ class _Depthwise(Layer, torch.nn.modules.conv._ConvNd):
         if "activation" not in state:  # 0.1 marked its converted layers in no other way
             self._is_converted = True
 
-    def _own_step(self) -> Depthwise:
-        step = Depthwise.from_layer(self)
-        step.activation, step.negative_slope = self.activation, self.negative_slope
+    def _own_step(self) -> Step:
+        step = super()._own_step()
+        vars(step).update(activation=self.activation, negative_slope=self.negative_slope)
         return step
 
     def extra_repr(self) -> str:
@@ -87,6 +89,10 @@ class DepthwiseConv1d(_Depthwise, torch.nn.Conv1d, record=Depthwise):
 
 class DepthwiseConv2d(_Depthwise, torch.nn.Conv2d, record=Depthwise):
     """`Conv2d(channels, channels * multiplier, ..., groups=channels)`, then `activation`."""
+
+
+class DepthwiseConv3d(_Depthwise, torch.nn.Conv3d, record=Depthwise3d, converts=False):
+    """`Conv3d(channels, channels * multiplier, ..., groups=channels)`, then `activation`."""
 
 
 class DepthwiseConv2dGLU(torch.nn.Conv2d):

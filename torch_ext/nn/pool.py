@@ -16,12 +16,20 @@ class AvgPool2d(Layer, torch.nn.AvgPool2d, record=Pool):
     """`torch.nn.AvgPool2d`."""
 
 
+class AvgPool3d(Layer, torch.nn.AvgPool3d, record=Pool, converts=False):
+    """`torch.nn.AvgPool3d`."""
+
+
 class AdaptiveAvgPool1d(Layer, torch.nn.AdaptiveAvgPool1d, record=Pool):
     """`torch.nn.AdaptiveAvgPool1d`."""
 
 
 class AdaptiveAvgPool2d(Layer, torch.nn.AdaptiveAvgPool2d, record=Pool):
     """`torch.nn.AdaptiveAvgPool2d`."""
+
+
+class AdaptiveAvgPool3d(Layer, torch.nn.AdaptiveAvgPool3d, record=Pool, converts=False):
+    """`torch.nn.AdaptiveAvgPool3d`."""
 
 
 class MaxPool2d(Layer, torch.nn.MaxPool2d, record=MaxPool, converts=False):
