@@ -6,7 +6,7 @@ from expecttest import assert_expected_inline
 
 from tests import test_batch_norm, test_chain, test_depthwise
 from tests import test_values as test_values_file
-from tests.cases import batch_norm, depthwise
+from tests.cases import batch_norm, depthwise, group_norm
 from tests.checks import DTYPES, H100, check, short
 from tests.layouts import DENSE, channels_last
 from torch_ext._ops import batch_norm as norm_ops
@@ -28,6 +28,9 @@ CASES = [
     *(batch_norm.norm((1, channels, 14, 14), activation="silu") for channels in (27, 600, 2200)),
     batch_norm.norm((1, 3, 64, 64)),
     batch_norm.norm((2, 3, 61, 61), activation="gelu", adds=True),
+    *group_norm.CASES,
+    group_norm.group((3, 600, 4, 6), 30, activation="silu"),  # whose last block has fewer groups
+    group_norm.instance((2, 520, 2, 4)),
 ]
 
 
@@ -55,7 +58,7 @@ test_inference_with_a_folded_norm = test_chain.test_inference
 
 def test_the_cases_reach_every_size_of_cluster():
     points, norms = set(), set()
-    for case in CASES:
+    for case in (one for one in CASES if not isinstance(one, group_norm.GroupNorm)):
         tensors = case.tensors()
         for layout in DENSE.values() if tensors["input"].dim() == 4 else ():
             x = layout(tensors["input"].float())

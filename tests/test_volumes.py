@@ -70,10 +70,10 @@ def test_an_infinity_reaches_only_its_windows(case, layout, device):
     "k, family",
     [(3, "volume_walk"), (7, "volume_generic"), ((1, 3, 3), "direct"), ((5, 1, 1), "direct")],
 )
-def test_flat_filters_take_the_kernels_of_images(k, family, layout):
+def test_flat_filters_take_the_kernels_of_images(k, family, layout, capsys):
     layer = nn.Conv3d(8, 8, k, padding="same", groups=8).cuda()
-    report = torch_ext.explain(layer, DENSE[layout](torch.randn(2, 8, 6, 6, 6, device="cuda")))
-    assert family in str(report)
+    torch_ext.explain(layer, DENSE[layout](torch.randn(2, 8, 6, 6, 6, device="cuda")))
+    assert family in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("layout", DENSE)

@@ -62,7 +62,7 @@ struct Tile {
   HOST_DEVICE constexpr int targets() const {
     if (job == Job::output && stride > 1) return 4;
     if (job == Job::weight_gradient && stride == 1 && order != Order::pairs) return 6;
-    return job == Job::output && filter == 3 && order != Order::columns ? 16 : 8;
+    return filter == 3 && stride == 1 && order != Order::columns ? 16 : 8;
   }
 
   // A square reads the fewest sources, but threads that lie along a row must keep to its memory.
@@ -75,7 +75,10 @@ struct Tile {
     return {filter, stride, targets() / columns().targets, is_backward()};
   }
 
-  HOST_DEVICE constexpr int resident_blocks() const { return filter == 3 ? 3 : 2; }
+  // A spill would cost more than a third block gains, since its reload waits behind the prefetches.
+  HOST_DEVICE constexpr int resident_blocks() const {
+    return filter == 3 && (job == Job::output || stride > 1) ? 3 : 2;
+  }
 };
 
 constexpr int kWalkThreads = 128;

@@ -58,16 +58,17 @@ class Call {
     return input.allocate(sizes, dense_strides(sizes), accumulator_of(p.dtype));
   }
 
-  // Sums, and works out each group's numbers. False if there is no element.
+  // Sums, and works out each group's numbers. False if nothing is left to do.
   bool sum(Pass pass, bool is_needed, const Device& device) {
     last_kernel = !device.limits.is_gpu() ? "cpu" : p.channels_last ? "pixels" : "planes";
     if (input.numel() == 0) return p.batch = 0, false;
-    p.tiling = make_tiling(p, p.dtype, device.limits), p.sum_count = kSums;
+    make_plan(p, device.limits), p.sum_count = kSums;
     if (is_needed) {
       p.sums =
           held_.emplace_back(new_sums({p.batch, p.tiling.parts, kSums, p.channels})).data_ptr();
       run_pass(pass, p, device);
     }
+    if (p.is_joined) return last_kernel = "joined", false;
     finish_groups(p, device);
     p.sum_count = 0;
     return true;
@@ -117,10 +118,9 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> backward(
   p.backward = true, p.statistics = statistics.data, p.pulls = pulls.data_ptr();
 
   const DeviceScope device(call.input);
-  if (call.sum(Pass::sum_gradients, true, device) && grad_input) {
-    p.result = grad_input->data_ptr();
+  p.result = grad_input ? grad_input->data_ptr() : nullptr;
+  if (call.sum(Pass::sum_gradients, true, device) && grad_input)
     run_pass(Pass::gradient, p, device);
-  }
   PartialSumsTask sums{p.dtype, p.channels};
   const auto gradient_of = [&](const Argument& parameter, Sum sum) {
     if (!parameter) return OptionalTensor();

@@ -21,6 +21,7 @@ enum Statistic { kMean, kInvstd, kVariance, kStatistics };
 struct Problem : passes::Images {
   DType dtype;
   bool backward;
+  bool is_joined;  // the pass that sums goes on to do the rest
   int groups, group_size;
   double eps;
   Activation activation;
@@ -38,6 +39,9 @@ struct Problem : passes::Images {
     return static_cast<Scalar*>(tables)[table * group_count() + group];
   }
 };
+
+// Sets the tiling, and whether the passes are joined.
+void make_plan(Problem& problem, const DeviceLimits& limits);
 
 // Defined by each library for its own device.
 void run_pass(Pass pass, const Problem& problem, const Device& device);

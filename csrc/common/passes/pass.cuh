@@ -37,9 +37,12 @@ template <typename Work>
 constexpr int kChannelFields =
     sizeof(typename Work::template Channel<ScalarOf<Work>>) / sizeof(ScalarOf<Work>);
 
-template <typename Work, int V, bool kChannelsLast, typename Problem>
-__global__ void __launch_bounds__(kMostThreads, sizeof(ScalarOf<Work>) < 8 ? 2 : 1)
-    pass(const __grid_constant__ Problem p) {
+// A pass that follows another over the same images goes backwards, and so starts on what is still
+// in L2. Those images are older than the kernel before it, so it need not wait to load them.
+enum class Turn { first, second };
+
+template <typename Work, int V, bool kChannelsLast, Turn kTurn, typename Problem>
+DEVICE void take_part(const Problem& p, int image, int group, int part) {
   using Scalar = ScalarOf<Work>;
   using Channel = Work::template Channel<Scalar>;
   using Input = Work::Input;
@@ -53,8 +56,6 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(ScalarOf<Work>) < 8 ? 2 :
   constexpr int kPiece = kIsTight ? V / 2 : V;
   constexpr int kPieceChannels = kChannelsLast ? kPiece : 1;
   const Tiling& t = p.tiling;
-  const int group = blockIdx.x % t.groups, part = blockIdx.x / t.groups % t.parts,
-            image = blockIdx.x / t.groups / t.parts;
   const int column = kChannelsLast ? threadIdx.x % t.width : threadIdx.x / t.rows;
   const int row = kChannelsLast ? threadIdx.x / t.width : threadIdx.x % t.rows;
   const int block_channels = t.width * kChannels, first = group * block_channels;
@@ -66,7 +67,9 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(ScalarOf<Work>) < 8 ? 2 :
   const int step = kChannelsLast ? p.channels : V;
   const int64_t start = int64_t(image) * p.channels * p.plane +
                         int64_t(first + column * kChannels) * (kChannelsLast ? 1 : p.plane);
-  const auto offset_of = [&](int item) { return start + int64_t(item) * step; };
+  const auto offset_of = [&](int item) {
+    return start + int64_t(kTurn == Turn::first ? item : items.begin + items.end - 1 - item) * step;
+  };
   Pack<Input, V> inputs[kLoadsInFlight];
   Pack<Other, V> others[kLoadsInFlight] = {};
   const auto load = [&](int slot, int item) {
@@ -76,10 +79,11 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(ScalarOf<Work>) < 8 ? 2 :
       others[slot] = Pack<Other, V>::load(static_cast<const Other*>(p.other) + offset_of(item));
     }
   };
-  await_previous_kernel();
+  if (kTurn == Turn::first) await_previous_kernel();
   UNROLL for (int slot = 0; slot < kLoadsInFlight; ++slot) {
     load(slot, items.begin + row + slot * t.rows);
   }
+  if (kTurn == Turn::second) await_previous_kernel();
 
   for (int i = threadIdx.x; i < live_channels; i += blockDim.x) {
     const Channel channel = Work::read_channel(p, image, first + i);
@@ -146,20 +150,35 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(ScalarOf<Work>) < 8 ? 2 :
   }
 }
 
+template <typename Work, int V, bool kChannelsLast, Turn kTurn, typename Problem>
+__global__ void __launch_bounds__(kMostThreads, sizeof(ScalarOf<Work>) < 8 ? 2 : 1)
+    pass(const __grid_constant__ Problem p) {
+  const Tiling& t = p.tiling;
+  const unsigned block = kTurn == Turn::first ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
+  take_part<Work, V, kChannelsLast, kTurn>(p, block / t.groups / t.parts, block % t.groups,
+                                           block / t.groups % t.parts);
+}
+
+template <typename Work>
+Grid grid_of(const Images& p) {
+  const Tiling& t = p.tiling;
+  const int fields = std::max(kChannelFields<Work>, Work::kSums ? t.rows * p.sum_count : 0);
+  const int shared_bytes =
+      fields * t.width * (p.channels_last ? t.vector : 1) * sizeof(ScalarOf<Work>);
+  return {int64_t(p.batch) * t.parts * t.groups, t.width * t.rows, shared_bytes, true};
+}
+
 // Images of mixed types are channels-last.
-template <typename Work, typename Problem>
+template <typename Work, Turn kTurn = Turn::first, typename Problem>
 void run(const Problem& p, const Device& device) {
   using Input = Work::Input;
   constexpr int kWide = kVectorOf<Input, typename Work::Other, typename Work::Result>;
   constexpr bool kIsMixed =
       !std::is_same_v<Input, typename Work::Other> || !std::is_same_v<Input, typename Work::Result>;
-  const Tiling& t = p.tiling;
-  const int fields = std::max(kChannelFields<Work>, Work::kSums ? t.rows * p.sum_count : 0);
-  const int shared_bytes = fields * t.width * (p.channels_last ? t.vector : 1) * sizeof(Acc<Input>);
-  const Grid grid{int64_t(p.batch) * t.parts * t.groups, t.width * t.rows, shared_bytes, true};
+  const Grid grid = grid_of<Work>(p);
   dispatch_value<kIsMixed, true>(p.channels_last, [&]<typename Last>(Last) {
-    t.vector > 1 ? launch<pass<Work, kWide, Last::value, Problem>>(device, grid, p)
-                 : launch<pass<Work, 1, Last::value, Problem>>(device, grid, p);
+    p.tiling.vector > 1 ? launch<pass<Work, kWide, Last::value, kTurn, Problem>>(device, grid, p)
+                        : launch<pass<Work, 1, Last::value, kTurn, Problem>>(device, grid, p);
   });
 }
 
