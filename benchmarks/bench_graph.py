@@ -33,6 +33,25 @@ def norm(graph: cudnn.pygraph, x: Tensor) -> Pair:
     return pack, lambda: functional.batch_norm(x, *vectors[:4], training=True)  # type: ignore[misc]
 
 
+def sample_norm(graph: cudnn.pygraph, x: Tensor, node: Callable[..., Any]) -> Pair:
+    scale, bias = (torch.rand(1, x.size(1), 1, 1, device=x.device) for _ in range(2))
+    pack = {graph.tensor_like(t): t for t in (x, scale, bias)}
+    y, *_ = node(cudnn.norm_forward_phase.INFERENCE, *pack)
+    pack[y.set_output(True)] = torch.empty_like(x)
+    vectors: dict[str, Any] = {"weight": scale.flatten(), "bias": bias.flatten()}
+    if node == graph.instancenorm:
+        return pack, lambda: functional.instance_norm(x, **vectors)
+    return pack, lambda: functional.layer_norm(x, x.shape[1:2], **vectors, dim=1)
+
+
+def layer_norm(graph: cudnn.pygraph, x: Tensor) -> Pair:
+    return sample_norm(graph, x, graph.layernorm)
+
+
+def instance_norm(graph: cudnn.pygraph, x: Tensor) -> Pair:
+    return sample_norm(graph, x, graph.instancenorm)
+
+
 def pooling(graph: cudnn.pygraph, x: Tensor) -> Pair:
     image = graph.tensor_like(x)
     pack = {image: x, graph.avg_pool(image, 3, 1, 1).set_output(True): torch.empty_like(x)}
@@ -64,7 +83,7 @@ def main() -> None:
     arguments = report.parse_arguments(__doc__)
     device, on_device, on_host = arguments.device, [], []
     shape = (256 if device == "cuda" else 16, 144, 56, 56)
-    for make in (convolution, norm, pooling, adamw):
+    for make in (convolution, norm, layer_norm, instance_norm, pooling, adamw):
         calls = contenders(make, shape, device)
         names = "functional", "graph"
         rounds = [[timing.device_time([calls[n]] * 2, device) for n in names] for _ in range(3)]

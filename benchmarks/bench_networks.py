@@ -39,8 +39,8 @@ class Job(NamedTuple):
 
 _OWN = "benchmarks.bench_networks:"
 WORKLOADS = {
-    "AutoencoderKL, 8x3x256x256 channels-last": Workload(
-        f"{_OWN}autoencoder", 8, "cuda", shape=(3, 256, 256)
+    "AutoencoderKL, 4x3x256x256 channels-last": Workload(
+        f"{_OWN}autoencoder", 4, "cuda", shape=(3, 256, 256)
     ),
     **{
         f"MedNeXt-S k{size}, 2x1x96x96x96 channels-first": Workload(
@@ -75,7 +75,7 @@ def main() -> None:
     if arguments.device != "cuda":
         print("These networks need a GPU; bench_volumes and bench_group_norm time a CPU.")
         return
-    groups = [("eager", "accelerate"), *[("compile",), ("backend",)] * (not arguments.no_compile)]
+    groups = [("eager", "accelerate"), *[("compile",)] * (not arguments.no_compile)]
     jobs = [
         Job(name, workload, contenders)
         for name, workload in WORKLOADS.items()

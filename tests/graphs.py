@@ -33,7 +33,9 @@ class Rig:
 
     def poisoned(self, key):
         dim, stride, dtype = key.get_dim(), key.get_stride(), torch_type(key.get_data_type())
-        return torch.empty_strided(dim, stride, dtype=dtype, device=self.device).fill_(torch.nan)
+        return torch.empty_strided(dim, stride, dtype=dtype, device=self.device).fill_(
+            torch.nan if dtype.is_floating_point else 1
+        )
 
     def workspace(self):
         size = self.graph.get_workspace_size()

@@ -102,3 +102,21 @@ TypeError: torch_ext.dtypes: expected a tensor, or an array with DLPack or an ar
 TypeError: torch_ext.dtypes: expected a plain strided tensor, got another kind
 ValueError: torch_ext.dtypes: expected strides of whole elements, got (5,) bytes""",
     )
+
+
+def test_what_cutlass_has():
+    tensor, array = torch.empty(2, 3, 4, 5), np.empty((2, 3, 4, 5))
+    kinds = dtypes.is_torch_tensor, dtypes.is_numpy_tensor, dtypes.is_cupy_tensor
+    found = [[is_kind(one) for is_kind in kinds] for one in (tensor, array, 1.0)]
+    assert found == [[True, False, False], [False, True, False], [False] * 3]
+    shapes = [dtypes.get_tensor_shape(one, "CONV") for one in (tensor, array, 2)]
+    assert shapes == [(2, 4, 5, 3), (2, 3, 4, 5), (1,)]
+    assert dtypes.get_tensor_shape(tensor) == (2, 3, 4, 5)
+    assert describe(2.5) == (DataType.DOUBLE, (), (), torch.device("cpu"), Layout.ROW_MAJOR)
+
+
+def test_availability_is_found_by_importing(monkeypatch):
+    assert dtypes.is_torch_available() and dtypes.is_numpy_available()
+    monkeypatch.setitem(sys.modules, "numpy", None), monkeypatch.setitem(sys.modules, "cupy", None)
+    assert not (dtypes.is_numpy_available() or dtypes.is_cupy_available())
+    assert not dtypes.is_numpy_tensor(np.empty(1))

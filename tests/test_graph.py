@@ -23,6 +23,7 @@ from tests.layouts import channels_last, misaligned_channels_last
 from torch_ext.graph import _graph
 
 STORED = Path(__file__).parent / "stored/graph_1.json"
+TRAINING = cudnn.norm_forward_phase.TRAINING
 
 
 def block(device="cpu", shape=(4, 16, 8, 8), **keywords):
@@ -300,20 +301,28 @@ def test_bad_graphs():
         graph.build()
 
     cases = [
-        lambda g, x, t: g.conv_fprop(x, t([4, 4, 3, 3]), name="dense"),
+        lambda g, x, t: g.conv_fprop(x, t([4, 3, 3, 3]), name="ragged"),
         lambda g, x, t: g.conv_fprop(x, t([4, 1, 9, 9])),
         lambda g, x, t: g.conv_fprop(x, t([4, 1, 3, 3]), stride=0),
-        lambda g, x, t: g.conv_fprop(x, t([4, 1, 3, 3]), groups=4),
         lambda g, x, t: g.conv_dgrad(x, t([4, 1, 3, 3]), stride=2),
-        lambda g, x, t: g.conv_wgrad(x, x, 1).set_dim([4, 4, 3, 3]),
+        lambda g, x, t: g.conv_wgrad(x, x, 1).set_dim([4, 3, 3, 3]),
         lambda g, x, t: g.relu(x.set_data_type(cudnn.data_type.FP8_E4M3)),
-        lambda g, x, t: g.relu(x, upper_clip=1),
+        lambda g, x, t: g.swish(x, 2.0),
         lambda g, x, t: g.relu(x).set_dim([2, 4]),
         lambda g, x, t: g.relu(x).set_stride([0, 64, 8, 1]),
         lambda g, x, t: g.relu(torch.ones(2)),
         lambda g, x, t: g.add(x, t([2, 3, 8, 8])),
         lambda g, x, t: g.add(x.set_uid(5), t([1], uid=5)),
-        lambda g, x, t: g.matmul(x, x),
+        lambda g, x, t: g.sdpa(x, x, x),
+        lambda g, x, t: g.matmul(x, t([2, 4, 7, 8])),
+        lambda g, x, t: g.matmul(x, x, name="product").set_data_type(cudnn.data_type.INT8),
+        lambda g, x, t: g.layernorm(TRAINING, x, t([1, 3, 1, 1])),
+        lambda g, x, t: g.layernorm(None, x, t([1, 4, 1, 1])),
+        lambda g, x, t: g.rmsnorm(TRAINING, x, t([1, 4, 1, 1]), epsilon=-1),
+        lambda g, x, t: g.instancenorm(TRAINING, x, t([1, 4, 1, 1]), t([1, 4, 8, 8])),
+        lambda g, x, t: g.layernorm_backward(x, x, t([1, 4, 1, 1]), x, x),
+        lambda g, x, t: g.relu(t([2], is_virtual=True, name="ghost")),
+        lambda g, x, t: t([2], ragged_offset=x),
         lambda g, x, t: g.avg_pool(x, 9),
         lambda g, x, t: g.batchnorm(x, t([1, 3, 1, 1]), t([1, 4, 1, 1])),
         lambda g, x, t: g.batchnorm(x, t([4]), t([4]), epsilon=t([2])),
@@ -326,20 +335,28 @@ def test_bad_graphs():
     assert_expected_inline(
         "\n".join(messages),
         """\
-GraphNotSupportedError: torch_ext.graph: node 'dense' (conv_fprop): expected a depthwise weight, [a multiple of the image's channels, 1, ...], got image [2, 4, 8, 8] and weight [4, 4, 3, 3]
+GraphNotSupportedError: torch_ext.graph: node 'ragged' (conv_fprop): expected a weight of whole groups of the image's channels, got image [2, 4, 8, 8] and weight [4, 3, 3, 3]
 ValueError: torch_ext.graph: node 'conv_fprop_0' (conv_fprop): expected a filter that fits the padded image, got image [2, 4, 8, 8] and weight [4, 1, 9, 9]
 ValueError: torch_ext.graph: node 'conv_fprop_0' (conv_fprop): expected a positive stride and dilation, and no negative padding, got {'pre_padding': 0, 'post_padding': 0, 'stride': 0, 'dilation': 1}
-TypeError: torch_ext.graph: node 'conv_fprop_0' (conv_fprop): expected one of its arguments, got 'groups'
 ValueError: torch_ext.graph: node 'conv_dgrad_0' (conv_dgrad): expected set_dim on its result, since several sizes fit a stride above 1, got none
-GraphNotSupportedError: torch_ext.graph: node 'conv_wgrad_0' (conv_wgrad): expected a depthwise weight, [a multiple of the image's channels, 1, ...], got image [2, 4, 8, 8] and weight [4, 4, 3, 3]
-GraphNotSupportedError: torch_ext.graph: node 'relu_0' (relu): expected data_type HALF, BFLOAT16, FLOAT or DOUBLE, got FP8_E4M3
-GraphNotSupportedError: torch_ext.graph: node 'relu_0' (relu): expected a slope, a clip from 0 to 6 or a beta of 1, if anything, got {'negative_slope': None, 'lower_clip': None, 'upper_clip': 1}
+GraphNotSupportedError: torch_ext.graph: node 'conv_wgrad_0' (conv_wgrad): expected a weight of whole groups of the image's channels, got image [2, 4, 8, 8] and weight [4, 3, 3, 3]
+GraphNotSupportedError: torch_ext.graph: node 'relu_0' (relu): expected data_type HALF, BFLOAT16, FLOAT, DOUBLE, BOOLEAN, INT8 or UINT8, got FP8_E4M3
+GraphNotSupportedError: torch_ext.graph: node 'swish_0' (swish): expected a swish_beta of 1, got 2.0
 ValueError: torch_ext.graph: node 'relu_0' (relu): expected tensor 'relu_0::OUT_0' of dim [2, 4, 8, 8], got [2, 4]
 GraphNotSupportedError: torch_ext.graph: node 'relu_0' (relu): expected out not to overlap itself, got shape [2, 4, 8, 8] with strides [0, 64, 8, 1]
 TypeError: torch_ext.graph: node 'relu_0' (relu): expected input to be a graph's tensor, got Tensor
 ValueError: torch_ext.graph: node 'add_0' (add): expected dims that broadcast, got [[2, 4, 8, 8], [2, 3, 8, 8]]
 ValueError: torch_ext.graph: tensor 5: expected a uid of its own, got 5, as tensor 'x' has
-_NoSuchNodeError: torch_ext.graph: expected a node or a method that torch_ext has, got 'matmul'
+_NoSuchNodeError: torch_ext.graph: expected a node or a method that torch_ext has, got 'sdpa'
+ValueError: torch_ext.graph: node 'matmul_0' (matmul): expected A of [..., M, K] and B of [..., K, N], got [2, 4, 8, 8] and [2, 4, 7, 8]
+GraphNotSupportedError: torch_ext.graph: node 'product' (matmul): expected data_type HALF, BFLOAT16, FLOAT or DOUBLE, got INT8
+ValueError: torch_ext.graph: node 'layernorm_0' (layernorm): expected scale of dim [2, 4, 8, 8] with some sizes 1, got [1, 3, 1, 1]
+TypeError: torch_ext.graph: layernorm: expected norm_forward_phase.TRAINING or INFERENCE, got None
+GraphNotSupportedError: torch_ext.graph: node 'rmsnorm_0' (rmsnorm): expected epsilon of 0 or more, got -1
+ValueError: torch_ext.graph: node 'instancenorm_0' (instancenorm): expected bias of dim [1, 4, 1, 1], got [1, 4, 8, 8]
+ValueError: torch_ext.graph: node 'layernorm_backward_0' (layernorm_backward): expected mean of dim [2, 1, 8, 8], got [2, 4, 8, 8]
+ValueError: torch_ext.graph: node 'relu_0' (relu): expected a node that makes tensor 'ghost', which is virtual, got none
+GraphNotSupportedError: torch_ext.graph: tensor '': expected a plain tensor, got a ragged or a reordered one
 ValueError: torch_ext.graph: node 'avg_pool_0' (avg_pool): expected a kernel_size that fits the padded input, [8, 8], got [9, 9]
 ValueError: torch_ext.graph: node 'batchnorm_0' (batchnorm): expected scale of dim [1, 4, 1, 1], got [1, 3, 1, 1]
 ValueError: torch_ext.graph: node 'batchnorm_0' (batchnorm): expected epsilon of one element, got dim [2]
@@ -364,7 +381,7 @@ def test_bad_executions_write_nothing():
 
     calls = [
         lambda: graph.execute(rig.pack, workspace),
-        *map(run, [{x: 0}, {x: 64}, {x: -1}, {x: "x"}, {99: y}, {result: frozen}]),
+        *map(run, [{x: 0}, {x: 64}, {x: -1}, {x: "x"}, {"y": y}, {result: frozen}]),
         *(run({x: t}) for t in (y[:2], y.contiguous(), y.double(), y.to("meta"))),
         run({graph.find_tensor("conv::Y"): y}),
         run({scale: y.data_ptr()}),
@@ -396,7 +413,7 @@ ValueError: torch_ext.graph: tensor 'x': expected the address of ... bytes, got 
 ValueError: torch_ext.graph: tensor 'x': expected 16384 bytes on cpu, got address 0x40, which is on no device
 ValueError: torch_ext.graph: tensor 'x': expected 16384 bytes on cpu, got address -0x1, which is on no device
 TypeError: torch_ext.graph: tensor 'x': expected a tensor, or an array with DLPack or an array interface, got str
-ValueError: torch_ext.graph: expected keys that are the graph's tensors or uids, got 99
+ValueError: torch_ext.graph: expected keys that are the graph's tensors or uids, got 'y'
 ValueError: torch_ext.graph: tensor 'y': expected a writable array, got a read-only one
 ValueError: torch_ext.graph: tensor 'x': expected dim [4, 16, 8, 8] as declared, got [2, 16, 8, 8]
 ValueError: torch_ext.graph: tensor 'x': expected stride [1024, 1, 128, 16] as declared, got [1024, 64, 8, 1]

@@ -75,6 +75,10 @@ def sound_calls(device):
             graph.avg_pool(image, 2),
             graph.batchnorm_inference(image, *vectors, vectors[0]),
             *graph.batchnorm_backward(image, image, *vectors),
+            *(layer := graph.layernorm("TRAINING", image, *vectors[:2])),
+            *graph.layernorm_backward(image, image, vectors[0], *layer[1:]),
+            *(instance := graph.instancenorm("TRAINING", image, *vectors[:2])),
+            *graph.instancenorm_backward(image, image, vectors[0], *instance[1:]),
         ).run()
         test_graph.block(device).run(), test_graph.counting_optimizer(device).run()
         (

@@ -18,6 +18,13 @@ __all__ = [
     "Layout",
     "cupy_type",
     "describe",
+    "get_tensor_shape",
+    "is_cupy_available",
+    "is_cupy_tensor",
+    "is_numpy_available",
+    "is_numpy_tensor",
+    "is_torch_available",
+    "is_torch_tensor",
     "library_type",
     "numpy_type",
     "torch_type",
@@ -107,11 +114,67 @@ def cupy_type(x: Any) -> Any:
 
 
 def describe(array: Any) -> Description:
-    """Reads a torch tensor, or anything with DLPack or NumPy's or CUDA's array interface.
+    """Reads a Python number, a torch tensor, or anything with DLPack or an array interface.
 
     The layout follows from the real strides. Those of dimensions of size 1 do not count.
     """
+    if type(array) in _PYTHON_TYPES:
+        return Description(library_type(array), (), (), torch.device("cpu"), Layout.ROW_MAJOR)
     return _locate(array).description
+
+
+def get_tensor_shape(array: Any, op: str = "GEMM") -> tuple[int, ...]:
+    """As in CUTLASS: for "CONV" a torch tensor's comes in NHWC order, and a number's is (1,)."""
+    if op not in ("GEMM", "CONV"):
+        raise ValueError(f"torch_ext.dtypes: expected op to be 'GEMM' or 'CONV', got {op!r}")
+    if type(array) in _PYTHON_TYPES:
+        return (1,)
+    shape = describe(array).shape
+    if op == "GEMM" or not is_torch_tensor(array):
+        return shape
+    if len(shape) < 3:
+        raise ValueError(
+            f"torch_ext.dtypes: expected a tensor of [N, C, ...] for 'CONV', got {list(shape)}"
+        )
+    return shape[0], *shape[2:], shape[1]
+
+
+def is_torch_tensor(x: object) -> bool:
+    return isinstance(x, torch.Tensor)
+
+
+def is_numpy_tensor(x: object) -> bool:
+    return _is_array_of("numpy", x)
+
+
+def is_cupy_tensor(x: object) -> bool:
+    return _is_array_of("cupy", x)
+
+
+def is_torch_available() -> bool:
+    return True
+
+
+def is_numpy_available() -> bool:
+    """Imports it, to be sure."""
+    return _can_import("numpy")
+
+
+def is_cupy_available() -> bool:
+    """Imports it, to be sure."""
+    return _can_import("cupy")
+
+
+def _is_array_of(package: str, x: object) -> bool:
+    return isinstance(x, getattr(sys.modules.get(package), "ndarray", ()))
+
+
+def _can_import(package: str) -> bool:
+    try:
+        importlib.import_module(package)
+    except ImportError:
+        return False
+    return True
 
 
 class _Located(NamedTuple):

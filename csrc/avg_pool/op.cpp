@@ -153,10 +153,9 @@ std::string pool_volumes(const Request& request, const Tensor& source_tensor, Te
   const bool widens = !device.limits.is_gpu() && !request.only_plans() && !volumes.flattened();
   const DType dtype = widens ? accumulator_of(source.dtype()) : source.dtype();
   const auto staged = [&](const Argument& given) {
+    if (given.dtype() == dtype && given.is_packed(volumes.channels_last)) return OptionalTensor();
     const Ints strides = dense_strides(given.sizes, volumes.channels_last);
-    const bool fits = given.dtype() == dtype && is_aligned(given.data, 16) &&
-                      given.extents().has_strides_of({given.sizes, strides});
-    return fits ? OptionalTensor() : given.allocate(given.sizes, strides, dtype);
+    return OptionalTensor(given.allocate(given.sizes, strides, dtype));
   };
   OptionalTensor from = staged(source), to = staged(target);
   if (from && !request.only_plans()) torch::stable::copy_(*from, source_tensor);

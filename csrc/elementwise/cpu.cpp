@@ -16,6 +16,13 @@ void transfer(const Operand& operand, int64_t offset, int length, std::span<Vec<
     std::ranges::fill(buffer, splat<Vec<Real>>(Real(operand.value)));
     return;
   }
+  if (operand.storage != Storage::floats) {
+    for (int i = 0; i < length; ++i, offset += operand.strides[0]) {
+      kWrites ? operand.set_whole_number(offset, Real(buffer[i / L][i % L]))
+              : void(buffer[i / L][i % L] = operand.whole_number(offset));
+    }
+    return;
+  }
   dispatch_dtype<2, sizeof(Real)>(operand.dtype, [&]<typename T>(T) {
     T* const start = static_cast<T*>(operand.address) + offset;
     const int64_t stride = operand.strides[0];
@@ -36,14 +43,14 @@ void transfer(const Operand& operand, int64_t offset, int length, std::span<Vec<
 
 template <typename Real>
 void run_pieces(const Problem& p, int64_t begin, int64_t end) {
-  Vec<Real> buffers[2][kCpuPiece / kLanes<Real>];
+  Vec<Real> buffers[2][kCpuPiece / kLanes<Real>] = {};
   for (int64_t index = begin; index < end; ++index) {
     Offsets at;
     const int length = p.locate(index, at);
     const size_t vectors = ceil_div(length, kLanes<Real>);
     const std::span a(buffers[0], vectors), b(buffers[1], vectors);
     transfer<Real, false>(p.a, at.a, length, a);
-    if (p.arithmetic != Arithmetic::copy) transfer<Real, false>(p.b, at.b, length, b);
+    if (p.reads_b()) transfer<Real, false>(p.b, at.b, length, b);
     combine<Real>(p, a, b);
     transfer<Real, true>(p.result, at.result, length, a);
   }

@@ -32,6 +32,12 @@ DEVICE void read(const Operand& operand, int64_t offset, int length, Real (&valu
     UNROLL for (Real& value : values) value = operand.value;
     return;
   }
+  if (operand.storage != Storage::floats) {
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      if (i < length) values[i] = operand.whole_number(offset + i * operand.strides[0]);
+    }
+    return;
+  }
   visit<kCount>(operand, offset, length, [&]<typename T>(T* address, bool is_whole) {
     Acc<T> own[kCount] = {};
     if (is_whole) {
@@ -53,8 +59,14 @@ __global__ void __launch_bounds__(kThreads) elements(const __grid_constant__ Pro
   const int length = p.locate(index, at);
   Real a[kCount] = {}, b[kCount] = {};
   read(p.a, at.a, length, a);
-  if (p.arithmetic != Arithmetic::copy) read(p.b, at.b, length, b);
+  if (p.reads_b()) read(p.b, at.b, length, b);
   combine<Real>(p, a, b);
+  if (p.result.storage != Storage::floats) {
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      if (i < length) p.result.set_whole_number(at.result + i * p.result.strides[0], a[i]);
+    }
+    return;
+  }
   visit<kCount>(p.result, at.result, length, [&]<typename T>(T* address, bool is_whole) {
     Acc<T> own[kCount];
     UNROLL for (int i = 0; i < kCount; ++i) own[i] = a[i];

@@ -49,24 +49,40 @@ void lay_out(Problem& p, const Argument& a, const Argument& b, const Argument& r
   for (int d = 0; d < p.dimensions; ++d) p.digits[d] = Divisor(sizes[d]), p.pieces *= sizes[d];
 }
 
+// An int64 stands for eight flags.
+Operand operand_of(const Argument& tensor) {
+  using enum torch::headeronly::ScalarType;
+  for (const auto [type, storage] : {std::pair{Bool, Storage::boolean},
+                                     {Char, Storage::int8},
+                                     {Byte, Storage::uint8},
+                                     {Long, Storage::eight_flags}}) {
+    if (tensor.scalar_type() == type) return {{0, tensor.data, DType::float16}, storage};
+  }
+  return {{0, tensor.data, tensor.dtype()}};
+}
+
 std::string compute(const Request& request, Problem p, const Argument& a, const Argument& b,
                     const Argument& result) {
-  p.widest = result.dtype();
+  p.result = operand_of(result), p.widest = p.result.dtype;
   const auto read = [&](const Argument& argument) {
-    if (!argument) return Number{};
+    if (!argument) return Operand{};
+    const Operand operand = operand_of(argument);
     // One number may be of any width, and on the host.
-    if (argument.numel() == 1 && argument.is_on_host()) return argument.number_beside(result);
+    if (argument.numel() == 1 && argument.is_on_host()) {
+      return operand.storage == Storage::floats ? Operand{argument.number_beside(result)}
+                                                : Operand{{double(operand.whole_number(0))}};
+    }
     argument.expect_device_of(result);
-    if (size_of(argument.dtype()) > size_of(p.widest)) p.widest = argument.dtype();
+    if (size_of(operand.dtype) > size_of(p.widest)) p.widest = operand.dtype;
     const auto broadcasts = [](int64_t size, int64_t whole) { return size == whole || size == 1; };
     if (argument.numel() != 1 && !std::ranges::equal(argument.sizes, result.sizes, broadcasts)) {
       argument.expect_sizes(result.sizes);
     }
     const Argument other = argument.unless_updated_as(result);
     expect_separate({&result}, {&other});
-    return Number{0, argument.data, argument.dtype()};
+    return operand;
   };
-  p.a = {read(a)}, p.b = {read(b)}, p.result = {{0, result.data, result.dtype()}};
+  p.a = read(a), p.b = read(b);
   expect_separate({&result}, {});
 
   const DeviceScope device(result);
@@ -81,14 +97,15 @@ std::string compute(const Request& request, Problem p, const Argument& a, const 
 }
 
 std::string into(const Request& request, Tensor a, OptionalTensor b, int64_t arithmetic,
-                 int64_t activation, double negative_slope, Tensor out) {
+                 int64_t activation, double negative_slope, double low, double high, Tensor out) {
   constexpr const char* kOp = "pointwise";
-  if (uint64_t(arithmetic) > uint64_t(Arithmetic::gradient) || bool(arithmetic) != bool(b)) {
-    fail(kOp, "expected arithmetic 0 with one operand or 1 to 3 with two, got ", arithmetic);
+  const Problem p{Arithmetic(arithmetic), Activation::from_code(kOp, activation, negative_slope),
+                  low, high};
+  if (uint64_t(arithmetic) > uint64_t(Arithmetic::either) || p.reads_b() != bool(b)) {
+    fail(kOp, "expected a known arithmetic and its operands, got ", arithmetic, " and ",
+         1 + bool(b));
   }
-  return compute(request,
-                 {Arithmetic(arithmetic), Activation::from_code(kOp, activation, negative_slope)},
-                 {kOp, "a", a}, {kOp, "b", b}, {kOp, "out", out});
+  return compute(request, p, {kOp, "a", a}, {kOp, "b", b}, {kOp, "out", out});
 }
 
 constexpr const char* kActivation = "activation";
@@ -107,7 +124,7 @@ Tensor apply(const Activation& activation, const Tensor& input_tensor,
              const OptionalTensor& grad_tensor) {
   const Argument input(kActivation, "input", input_tensor);
   const Argument gradient(kActivation, "grad_output", grad_tensor);
-  gradient.expect_like(input).expect_sizes(input.sizes);
+  input.dtype(), gradient.expect_like(input).expect_sizes(input.sizes);
   Tensor tensor = input.allocate_like();
   const Argument result(kActivation, "result", tensor);
   gradient ? compute({}, {Arithmetic::gradient, activation}, gradient, input, result)
@@ -123,7 +140,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       "float negative_slope) -> Tensor");
   define_with_plan(library, "_pointwise",
                    "Tensor a, Tensor? b, int arithmetic, int activation, float negative_slope, "
-                   "Tensor(a!) out");
+                   "float low, float high, Tensor(a!) out");
 }
 #endif
 

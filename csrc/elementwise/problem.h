@@ -11,13 +11,53 @@ namespace torch_ext::elementwise {
 
 constexpr int kMostDimensions = 8, kThreads = 256;
 
-// f(a), f(a + b), f(a * b) and a * f'(b), where f is the activation. In the order of ARITHMETIC in
-// torch_ext/_ops/activation.py.
-enum class Arithmetic : int { copy, add, multiply, gradient };
+// In the order of ARITHMETIC in torch_ext/_ops/activation.py. A comparison gives 1 or 0.
+enum class Arithmetic : int {
+  copy,  // f(a), where f is the activation
+  add,   // f(a + b), and so on
+  multiply,
+  gradient,  // a * f'(b)
+  clip,      // a ReLU with any bounds and the activation's slope
+  clip_gradient,
+  subtract,
+  divide,
+  least,
+  greatest,
+  equal,
+  unequal,
+  greater,
+  at_least,
+  less,
+  at_most,
+  both,
+  either,
+};
+
+// Elements that are no floats. Eight flags are that many booleans, and count as the bits of a byte.
+enum class Storage : int { floats, boolean, int8, uint8, eight_flags };
 
 // Without an address, every element is `value`.
 struct Operand : Number {
+  Storage storage{};
   int64_t strides[kMostDimensions] = {};
+
+  HOST_DEVICE int whole_number(int64_t offset) const {
+    if (storage == Storage::int8) return static_cast<const int8_t*>(address)[offset];
+    const auto* const bytes = static_cast<const uint8_t*>(address);
+    if (storage != Storage::eight_flags) return bytes[offset];
+    int bits = 0;
+    UNROLL for (int i = 0; i < 8; ++i) bits |= (bytes[8 * offset + i] != 0) << i;
+    return bits;
+  }
+
+  // Integers are only written by copies, of numbers that fit.
+  template <typename Real>
+  HOST_DEVICE void set_whole_number(int64_t offset, Real number) const {
+    auto* const bytes = static_cast<uint8_t*>(address);
+    if (storage == Storage::boolean) return void(bytes[offset] = number != 0);
+    if (storage != Storage::eight_flags) return void(bytes[offset] = int(number));
+    UNROLL for (int i = 0; i < 8; ++i) bytes[8 * offset + i] = int(number) >> i & 1;
+  }
 };
 
 struct Offsets {
@@ -29,11 +69,16 @@ struct Offsets {
 struct Problem {
   Arithmetic arithmetic{};
   Activation activation;
+  double low = 0, high = 0;  // of a clip
   Operand a, b, result;
   DType widest{};
   int dimensions = 0, piece = 0;
   int64_t row = 0, pieces = 0;
   Divisor digits[kMostDimensions];  // pieces in a row, then the other dimensions' sizes
+
+  HOST_DEVICE bool reads_b() const {
+    return arithmetic != Arithmetic::copy && arithmetic != Arithmetic::clip;
+  }
 
   // Returns the piece's length.
   HOST_DEVICE int locate(int64_t index, Offsets& at) const {

@@ -28,15 +28,15 @@ struct Problem : passes::Images {
   View weight, bias;
   View running_mean, running_var;  // if present, they stand for the statistics
 
-  // In the accumulator's type.
-  void* statistics;  // [statistic][image][group]
-  void* pulls;       // [sum][image][group]: the means of backward's sums, with the weights
+  // Tables of [image][group], in the accumulator's type.
+  void* statistics[kStatistics];
+  void* pulls[kSums];  // the means of backward's sums, with the weights
 
   HOST_DEVICE int64_t group_count() const { return int64_t(batch) * groups; }
 
   template <typename Scalar>
-  HOST_DEVICE Scalar& of_group(void* tables, int table, int64_t group) const {
-    return static_cast<Scalar*>(tables)[table * group_count() + group];
+  HOST_DEVICE static Scalar& of_group(void* const* tables, int table, int64_t group) {
+    return static_cast<Scalar*>(tables[table])[group];
   }
 };
 

@@ -23,7 +23,8 @@ class Worker {
   explicit Worker(const Problem& p)
       : p_(p),
         inverse_width_(Scalar(1) / p.width),
-        statistics_(static_cast<Scalar*>(p.statistics)),
+        means_(static_cast<Scalar*>(p.means)),
+        invstds_(static_cast<Scalar*>(p.invstds)),
         weights_(widened(p.weight, 1)),
         biases_(widened(p.bias, 0)) {}
 
@@ -85,7 +86,7 @@ class Worker {
     });
     const Spread<Scalar> spread(p_, sum, squares, inverse_width_);
     const Scalar invstd = 1 / std::sqrt(spread.variance);
-    statistics_[2 * row] = mean + spread.correction, statistics_[2 * row + 1] = invstd;
+    means_[row] = mean + spread.correction, invstds_[row] = invstd;
     for_each_vector<In>(p_.width, [&](int c, auto lanes) ALWAYS {
       const V z = (load(x + c, lanes) - mean - spread.correction) * invstd;
       store(y + c, z * load(&weights_[c]) + load(&biases_[c]), lanes);
@@ -95,7 +96,7 @@ class Worker {
   void backward_row(int64_t row) {
     const In* const x = static_cast<const In*>(p_.input) + row * p_.width;
     const Out* const gradient = static_cast<const Out*>(p_.gradient) + row * p_.width;
-    const Scalar mean = statistics_[2 * row], invstd = statistics_[2 * row + 1];
+    const Scalar mean = p_.centres ? means_[row] : 0, invstd = invstds_[row];
     const Scalar* const weights = weights_.data();
     Scalar *const grad_weight = of_columns_.data(), *const grad_bias =
                                                         grad_weight + weights_.size();
@@ -140,8 +141,8 @@ class Worker {
     for (int v = 0; v * L < count; ++v) {
       const Spread<V> spread(p_, sums[v], squares[v], inverse_width_);
       means[v] += spread.correction, invstds[v] = 1 / square_root(spread.variance);
-      store(statistics_ + 2 * (row + v * L), means[v], count - v * L, 2);
-      store(statistics_ + 2 * (row + v * L) + 1, invstds[v], count - v * L, 2);
+      store(means_ + row + v * L, means[v], count - v * L);
+      store(invstds_ + row + v * L, invstds[v], count - v * L);
     }
     for (int c = 0; c < p_.width; ++c) {
       across(start, c, count,
@@ -158,8 +159,8 @@ class Worker {
     V means[kTileVectors], invstds[kTileVectors], sum_h[kTileVectors] = {},
                                                   sum_hz[kTileVectors] = {};
     for (int v = 0; v * L < count; ++v) {
-      means[v] = load(statistics_ + 2 * (row + v * L), count - v * L, 2);
-      invstds[v] = load(statistics_ + 2 * (row + v * L) + 1, count - v * L, 2);
+      means[v] = p_.centres ? load(means_ + row + v * L, count - v * L) : V{};
+      invstds[v] = load(invstds_ + row + v * L, count - v * L);
     }
     for (int c = 0; c < p_.width; ++c) {
       V grad_weight{}, grad_bias{};
@@ -187,7 +188,7 @@ class Worker {
 
   const Problem& p_;
   const Scalar inverse_width_;
-  Scalar* const statistics_;
+  Scalar *const means_, *const invstds_;
   const std::vector<Scalar> weights_, biases_;
   std::vector<Scalar> of_columns_;  // the weight's gradient, and then the bias's
 };

@@ -6,9 +6,6 @@
 namespace torch_ext::layer_norm {
 namespace {
 
-// Keeps the kernels' arithmetic on columns within 32 bits.
-constexpr int64_t kWidthLimit = int64_t{1} << 29;
-
 // Checks one call's arguments as they are added to its problem. It normalises over `count`
 // dimensions from `first` on.
 class Call {
@@ -59,9 +56,13 @@ class Call {
     return input.allocate(sizes, dense_strides(sizes), accumulator_of(p.input_dtype));
   }
 
+  void set_statistics(void* table) {
+    const View rows{table, accumulator_of(p.input_dtype), table ? p.row_count() : 0};
+    p.means = table, p.invstds = rows.row(1).data;
+  }
+
   void launch(const Device& device) const {
-    constexpr const char* kNames[] = {"cpu", "rows", "strided"};
-    last_kernel = kNames[p.plan.kernel];
+    last_kernel = p.plan.name();
     if (p.plan.blocks) run(p, device);
   }
 
@@ -85,9 +86,10 @@ std::tuple<Tensor, Tensor> forward(Tensor input, int64_t first, int64_t count,
   Problem& p = call.p;
   p.output_dtype = expect_mix(call.input.op, p.input_dtype, dtype_from_code(call.input.op, dtype));
   const Tensor output = call.new_result(p.output_dtype),
-               statistics = call.new_sums({p.row_count(), 2});
+               statistics = call.new_sums({2, p.row_count()});
   const DeviceScope device(call.input);
-  p.eps = eps, p.statistics = statistics.data_ptr(), p.plan = make_plan(p, device.limits);
+  call.set_statistics(statistics.data_ptr());
+  p.eps = eps, p.plan = make_plan(p, device.limits);
   call.launch(device);
   return {output, statistics};
 }
@@ -103,11 +105,10 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> backward(
   const Argument statistics(call.input.op, "statistics", statistics_tensor);
   gradient.expect_device_of(call.input).expect_sizes(call.input.sizes);
   p.output_dtype = expect_mix(call.input.op, p.input_dtype, gradient.dtype());
-  statistics.expect_device_of(call.input).expect_sizes({p.row_count(), 2}).expect_contiguous();
+  statistics.expect_device_of(call.input).expect_sizes({2, p.row_count()}).expect_contiguous();
   statistics.expect_accumulator_of(p.input_dtype);
-  const Tensor aligned = in_format(statistics, statistics_tensor, false);
-  p.backward = true, p.statistics = aligned.data_ptr(),
-  p.gradient = call.dense(gradient, grad_output);
+  call.set_statistics(statistics.data);
+  p.backward = true, p.gradient = call.dense(gradient, grad_output);
 
   const DeviceScope device(call.input);
   p.plan = make_plan(p, device.limits);

@@ -20,7 +20,12 @@ struct Plan {
   int blocks = 0;  // or tasks, each with one row of partial sums
   int shared_bytes = 0;
   bool sums_on_chip = true;  // the parameters' gradients, until the block ends
+
+  const char* name() const { return kernel == cpu ? "cpu" : kernel == rows ? "rows" : "strided"; }
 };
+
+// Keeps the kernels' arithmetic on columns within 32 bits.
+constexpr int64_t kWidthLimit = int64_t{1} << 29;
 
 struct Problem {
   DType input_dtype, output_dtype;
@@ -34,8 +39,8 @@ struct Problem {
   const void* gradient;  // of the output
   void* result;          // the output, or the input's gradient if that is wanted
   View weight, bias;
-  void* statistics;  // [row][mean, inverse deviation]
-  void* partials;    // [block][weight, bias][width]
+  void *means, *invstds;  // of the rows. An RMS norm's backward reads no mean.
+  void* partials;         // [block][weight, bias][width]
   Plan plan;
 
   HOST_DEVICE int64_t row_count() const { return outer * inner; }

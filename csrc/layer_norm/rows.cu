@@ -182,7 +182,8 @@ __global__ void __launch_bounds__(kMostRowThreads, 2) forward(const __grid_const
     const Spread<float> spread(p, distances[0], distances[1], inverse_width);
     const float invstd = inverse_root(spread.variance);
     if (team.member == 0 && row < p.outer) {
-      static_cast<float2*>(p.statistics)[row] = {mean + spread.correction, invstd};
+      static_cast<float*>(p.means)[row] = mean + spread.correction;
+      static_cast<float*>(p.invstds)[row] = invstd;
     }
     UNROLL for (int i = 0; i < kItems; ++i) {
       float weight[V], bias[V];
@@ -207,8 +208,9 @@ __global__ void __launch_bounds__(kMostRowThreads, 1) backward(const __grid_cons
   const Stream<Out, V, kItems> gradients(team, p.gradient, inputs.end());
   const auto request = [&](int64_t row, int turn) {
     inputs.request(row, turn), gradients.request(row, turn);
-    copy_async<8>(moments + turn * blockDim.x, static_cast<const float2*>(p.statistics) + row,
-                  row < p.outer);
+    float2& own = moments[turn * blockDim.x];
+    copy_async<4>(&own.x, static_cast<const float*>(p.means) + row, row < p.outer && p.centres);
+    copy_async<4>(&own.y, static_cast<const float*>(p.invstds) + row, row < p.outer);
     commit_copies();
   };
   await_previous_kernel();

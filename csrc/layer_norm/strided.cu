@@ -141,7 +141,8 @@ __global__ void __launch_bounds__(kStridedThreads, 4) forward(const __grid_const
       const Spread<Scalar> spread(p, distances[0][j], distances[1][j], inverse_width);
       means[0][j] += spread.correction, invstd[j] = inverse_root(spread.variance);
       if (place.member > 0) continue;
-      static_cast<Pack<Scalar, 2>*>(p.statistics)[place.row + j] = {means[0][j], invstd[j]};
+      static_cast<Scalar*>(p.means)[place.row + j] = means[0][j];
+      static_cast<Scalar*>(p.invstds)[place.row + j] = invstd[j];
     }
 #pragma unroll 2
     for (int i = 0; i < count; ++i) {
@@ -175,17 +176,17 @@ __global__ void __launch_bounds__(kStridedThreads, 3) backward(const __grid_cons
     const Items<In, V> inputs(p, place, p.input, slots);
     const Items<Out, V> gradients(p, place, p.gradient, gradient_slots);
     inputs.start(), gradients.start();
-    Pack<Scalar, 2> statistics[V] = {};
+    Scalar means[V] = {}, invstds[V] = {};
     UNROLL for (int j = 0; j < V; ++j) {
-      if (place.is_live) statistics[j] = static_cast<Pack<Scalar, 2>*>(p.statistics)[place.row + j];
+      if (place.is_live && p.centres) means[j] = static_cast<const Scalar*>(p.means)[place.row + j];
+      if (place.is_live) invstds[j] = static_cast<const Scalar*>(p.invstds)[place.row + j];
     }
     await_copies<0>();
 
     Scalar z[V], g[V], sums[2][V] = {};
     const auto unpack = [&](int item) {
       inputs[item].to(z), gradients[item].to(g);
-      UNROLL for (int j = 0; j < V; ++j) z[j] =
-          (z[j] - statistics[j].items[0]) * statistics[j].items[1];
+      UNROLL for (int j = 0; j < V; ++j) z[j] = (z[j] - means[j]) * invstds[j];
       return weight_at<In>(p, min(place.column(p, item), p.width - 1));
     };
 #pragma unroll 2
@@ -208,7 +209,7 @@ __global__ void __launch_bounds__(kStridedThreads, 3) backward(const __grid_cons
 
     RowGradient<Scalar> rows[V];
     UNROLL for (int j = 0; j < V; ++j) {
-      rows[j] = rows[j].from(p, statistics[j].items[1], sums[0][j], sums[1][j], inverse_width);
+      rows[j] = rows[j].from(p, invstds[j], sums[0][j], sums[1][j], inverse_width);
     }
 #pragma unroll 2
     for (int i = 0; place.is_live && place.column(p, i) < p.width; ++i) {

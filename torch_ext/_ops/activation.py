@@ -12,7 +12,9 @@ from torch_ext._ops.layout import empty_with_strides_of
 ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", "silu", "hardswish", "gelu")
 
 # Likewise for csrc/elementwise/problem.h.
-ARITHMETIC = ("copy", "add", "multiply", "gradient")
+ARITHMETIC: tuple[str, ...] = "copy", "add", "multiply", "gradient", "clip", "clip_gradient"
+ARITHMETIC += "subtract", "divide", "least", "greatest"
+ARITHMETIC += "equal", "unequal", "greater", "at_least", "less", "at_most", "both", "either"
 
 # Those whose derivative can be read off their output as well as their input.
 CLAMPS = (ACTIVATIONS.index("relu"), ACTIVATIONS.index("relu6"))

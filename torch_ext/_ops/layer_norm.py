@@ -261,7 +261,7 @@ def _fake_result(input: Tensor, first: int, count: int, dtype: torch.dtype) -> T
 
 def _fake_forward(input: Tensor, first: int, count: int, *others: Any) -> tuple[Tensor, Tensor]:
     rows = math.prod((*input.shape[:first], *input.shape[first + count :]))
-    statistics = input.new_empty((rows, 2), dtype=dispatch.accumulator_of(input.dtype))
+    statistics = input.new_empty((2, rows), dtype=dispatch.accumulator_of(input.dtype))
     return _fake_result(input, first, count, list(dispatch.DTYPE_CODES)[others[-1]]), statistics
 
 

@@ -11,13 +11,14 @@ from torch_ext import dtypes
 from torch_ext.dtypes import DataType, library_type
 from torch_ext.graph import _inference, _tensor
 from torch_ext.graph._errors import GraphNotSupportedError, expected
-from torch_ext.graph._nodes import Node, Nodes
+from torch_ext.graph._node import Node
+from torch_ext.graph._operators import AllNodes
 
 GraphTensor = _tensor.tensor
 Declared = TypeVar("Declared", bound="Declaration")
 
 
-class Declaration(Nodes):
+class Declaration(AllNodes):
     def __init__(
         self,
         name: str,
@@ -38,18 +39,22 @@ class Declaration(Nodes):
         data_type: Any = DataType.NOT_SET,
         is_virtual: bool = False,
         is_pass_by_value: bool = False,
-        *,
+        ragged_offset: None = None,
+        reordering_type: None = None,
         name: str = "",
         uid: int | None = None,
     ) -> GraphTensor:
-        """An input. Without `stride`, it is row-major."""
-        if is_virtual:
-            raise ValueError(expected("only the results of nodes to be virtual", "an input"))
+        """An input. Without `stride`, it is row-major. A `uid` of -1 is none."""
+        if ragged_offset is not None or reordering_type is not None:
+            got = "a ragged or a reordered one"
+            raise GraphNotSupportedError(expected("a plain tensor", got, f"tensor {name!r}"))
         new = GraphTensor().set_name(name).set_dim(dim).set_data_type(data_type)
-        new.set_is_pass_by_value(is_pass_by_value)
+        new.set_is_pass_by_value(is_pass_by_value)._is_virtual_input = bool(is_virtual)
         if stride is not None:
             new.set_stride(stride)
-        return self._adopt(new if uid is None else new.set_uid(uid))
+        if uid is not None and uid != -1:
+            new.set_uid(uid)
+        return new if self._is_frozen else self._adopt(new)  # or another graph may take it
 
     def tensor_like(self, template: Any, name: str = "") -> GraphTensor:
         """An input described from an array or another graph tensor, which is not kept."""
@@ -126,7 +131,7 @@ class Declaration(Nodes):
         used = {one.get_uid() for one in self._tensors}
         unused = (uid for uid in itertools.count(1) if uid not in used)
         for one in sorted(self._tensors, key=lambda one: one._declared.uid is None):
-            if one.get_uid() in taken:
+            if one.get_uid() is None or one.get_uid() in taken:
                 if one._declared.uid is not None or one._is_frozen:
                     got = f"{one.get_uid()}, as {taken[one.get_uid()]} has"
                     raise ValueError(expected("a uid of its own", got, one))

@@ -3,7 +3,7 @@
 import json
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,8 +11,10 @@ from torch import Tensor
 from torch_ext import dtypes
 from torch_ext.graph import _memory
 from torch_ext.graph._errors import expected
+from torch_ext.graph._lowering import copy_into
 from torch_ext.graph._memory import Memory, View
 from torch_ext.graph._plan import Plan, memories_of
+from torch_ext.graph._port import Binding, Form, Port, is_address
 from torch_ext.graph._tensor import tensor
 
 Value = TypeVar("Value")
@@ -22,66 +24,43 @@ _MOST_REMEMBERED = 1024
 _VECTOR_BYTES = 16  # the alignment that plans assume
 
 
-class Port:
-    """A tensor that the variant pack must bind."""
+class _Copy(NamedTuple):
+    """A buffer in the declared form, for one that the caller holds in another."""
 
-    def __init__(self, memory: Memory, device: torch.device, is_written: bool) -> None:
-        assert memory.port is not None
-        self.memory, self.tensor, self.is_written = memory, memory.port, is_written
-        self.uid = self.tensor.get_uid()
-        self.device = torch.device("cpu") if memory.on_host else device
-        self.dtype = dtypes.torch_type(self.tensor.get_data_type())
-        self.declared = (
-            tuple(self.tensor.get_dim()),
-            tuple(self.tensor.get_stride()),
-            self.dtype,
-            self.device,
-        )
-
-    def address_of(self, value: Any) -> int:
-        if value is None:
-            raise ValueError(expected("a binding in the variant pack", "none", self.tensor))
-        if _is_address(value):
-            return operator.index(value)
-        try:
-            found, address, is_read_only = dtypes._locate(value)
-        except TypeError as error:
-            reason = str(error).partition(": ")[2]
-            raise TypeError(f"torch_ext.graph: {self.tensor}: {reason}") from None
-        dim, stride, *_ = self.declared
-        is_in_order = found.shape != dim or dtypes._strides_agree(dim, found.strides, stride)
-        for what, declared, got in (
-            ("dim", list(dim), list(found.shape)),
-            ("stride", list(stride), list(stride if is_in_order else found.strides)),
-            ("data_type", self.tensor.get_data_type().name, found.dtype.name),
-            ("device", self.device, found.device),
-        ):
-            if declared != got:
-                raise ValueError(expected(f"{what} {declared} as declared", got, self.tensor))
-        if is_read_only and self.is_written:
-            raise ValueError(expected("a writable array", "a read-only one", self.tensor))
-        return address
+    own: Tensor
+    callers: Tensor
+    is_written: bool
 
 
 class Executable:
     """Remembers the calls for each set of addresses, so that a repeat costs only the ops."""
 
-    def __init__(self, plan: Plan, device: torch.device, tensors: Sequence[tensor]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        device: torch.device,
+        tensors: Sequence[tensor],
+        packs_booleans: bool = False,
+    ) -> None:
         self._plan, self._device = plan, device
         self._known = {key: one for one in tensors for key in (one, one.get_uid())}
         written = {view.memory for step in plan._steps for view in step.writes}
         memories = dict.fromkeys(memory for step in plan._steps for memory in memories_of(step))
-        self.ports = [Port(memory, device, memory in written) for memory in memories if memory.port]
+        self.ports = [
+            Port(memory, device, memory in written, packs_booleans)
+            for memory in memories
+            if memory.port
+        ]
         self._bound: dict[tuple[int, ...], Calls] = {}
         self._borrowed: dict[tuple[Any, ...], Tensor] = {}
 
     def run(self, pack: Mapping[Any, Any], workspace: Any) -> None:
-        addresses, written = [len(pack)], []
+        addresses, written, copied = [len(pack)], [], []
         for port in self.ports:
             value: Any = pack.get(port.tensor)
             if value is None:
                 value = pack.get(port.uid)
-            if type(value) is int:
+            if type(value) is int and port.takes_any_address:
                 addresses.append(value)
                 continue
             is_tensor = isinstance(value, Tensor)
@@ -90,8 +69,11 @@ class Executable:
                 and (value.shape, value.stride(), value.dtype, value.device) == port.declared
             ):
                 addresses.append(value.data_ptr())
+            elif (binding := port.binding_of(value)).form is Form.DECLARED:
+                addresses.append(binding.address)
             else:
-                addresses.append(port.address_of(value))
+                copied.append(copy := self._copy_for(port, binding))
+                addresses.append(copy.own.data_ptr())
             if is_tensor and port.is_written:
                 written.append(value)
         addresses.append(self._workspace_address(workspace))
@@ -100,16 +82,33 @@ class Executable:
         if calls is None:
             self._check_keys(pack)
             calls = _remember(self._bound, key, self._bind(key[1:-1], key[-1]))
+        for copy in copied:
+            if not copy.is_written:
+                copy_into(copy.own, copy.callers)
         for op, arguments in calls:
             op(*arguments)
+        for copy in copied:
+            if copy.is_written:
+                copy_into(copy.callers, copy.own)
         if written:
             torch.autograd.graph.increment_version(written)
+
+    def _copy_for(self, port: Port, binding: Binding) -> _Copy:
+        dim, stride, dtype, device = port.declared
+        size = port.memory.size // 8 if binding.form is Form.PACKED else port.memory.size
+        callers = self._borrow(port.tensor, binding.address, size, device, dtype.itemsize)
+        if binding.form is Form.PACKED:  # the copy takes an int64 for eight booleans
+            return _Copy(
+                torch.empty(size, dtype=torch.int64, device=device), callers, port.is_written
+            )
+        own = torch.empty_strided(dim, stride, dtype=dtype, device=device)
+        return _Copy(own, callers.view(dtype).as_strided(dim, port.other_stride), port.is_written)
 
     def _workspace_address(self, workspace: Any) -> int:
         needed = self._plan.workspace_size
         if type(workspace) is int:
             return workspace if needed else 0
-        if workspace is None or _is_address(workspace):
+        if workspace is None or is_address(workspace):
             return operator.index(workspace or 0) if needed else 0
         if needed == 0:
             return 0
@@ -126,9 +125,9 @@ class Executable:
 
     def _check_keys(self, pack: Mapping[Any, Any]) -> None:
         for key in pack:
-            if key not in self._known:
+            if not (key is None or isinstance(key, tensor) or is_address(key)):
                 raise ValueError(expected("keys that are the graph's tensors or uids", repr(key)))
-            if self._known[key].get_is_virtual():
+            if key in self._known and self._known[key].get_is_virtual():
                 what = "set_output(True) on a result that is bound"
                 raise ValueError(expected(what, "a virtual one", self._known[key]))
 
@@ -160,6 +159,9 @@ class Executable:
         calls: Calls = []
         for step in plan._steps:
             arguments = _memory.with_tensors(step.arguments, tensor_of)
+            if not isinstance(step.op, str):
+                calls.append((step.op, arguments))
+                continue
             if looks_ahead:
                 found = getattr(torch.ops.torch_ext, f"{step.op}_plan")(
                     *arguments, (), plan._choice
@@ -190,11 +192,6 @@ class Executable:
                 expected(f"an address aligned to {alignment} bytes", hex(address), owner)
             )
         return _remember(self._borrowed, key, _memory.bytes_at(address, size, device))
-
-
-def _is_address(value: Any) -> bool:
-    """NumPy's integers count, and arrays of one integer do not."""
-    return hasattr(value, "__index__") and not hasattr(value, "__len__")
 
 
 def _remember(table: dict[Any, Value], key: Any, value: Value) -> Value:

@@ -17,7 +17,7 @@ from torch_ext.graph._execution import Executable
 from torch_ext.graph._groups import live_nodes
 from torch_ext.graph._handle import Handle
 from torch_ext.graph._lowering import Lowering, Target
-from torch_ext.graph._nodes import Node
+from torch_ext.graph._node import Node
 from torch_ext.graph._plan import Plan
 
 Device = torch.device | str | None
@@ -54,6 +54,7 @@ class pygraph(Declaration):
         io_data_type: of the inputs and outputs that declare none.
         intermediate_data_type: of the virtual tensors that declare none.
         compute_data_type: kernels compute in fp32 at least, and in float64 if this is DOUBLE.
+        sm_count, kernel_cache: have no effect. Kernels use the whole GPU, and none is compiled.
         device: where the graph runs, if not where its tensors were described from.
     """
 
@@ -64,7 +65,9 @@ class pygraph(Declaration):
         intermediate_data_type: Any = DataType.NOT_SET,
         compute_data_type: Any = DataType.NOT_SET,
         handle: Handle | None = None,
+        sm_count: int | None = None,
         *,
+        kernel_cache: object = None,
         device: Device = None,
     ) -> None:
         defaults = _inference.Defaults(*map(library_type, (io_data_type, intermediate_data_type)))
@@ -130,7 +133,9 @@ class pygraph(Declaration):
         self.create_execution_plans()
         tensors = list(self._tensors)
         for plan in self._plans[len(self._executables) :]:
-            self._executables.append(Executable(plan, self._target.device, tensors))
+            self._executables.append(
+                Executable(plan, self._target.device, tensors, self._packs_booleans)
+            )
 
     def build(
         self, heuristics: Sequence[heur_mode] | Handle | None = None, handle: Handle | None = None
@@ -190,18 +195,21 @@ class pygraph(Declaration):
 
     def execute(
         self,
-        variant_pack: Mapping[Any, Any],
+        variant_pack: Mapping[Any, Any] | None = None,
         workspace: Any = None,
         handle: Handle | None = None,
         *,
         index: int | None = None,
+        tensor_to_device_buffer: Mapping[Any, Any] | None = None,
     ) -> None:
         """Runs the chosen plan, or that of `index`, in the caller's buffers.
 
         Args:
             variant_pack: from each input and output, or its uid, to an address or an array.
             workspace: an address or an array of `get_workspace_size()` bytes, aligned to 16.
+            tensor_to_device_buffer: cuDNN's name for `variant_pack`.
         """
+        variant_pack = tensor_to_device_buffer if variant_pack is None else variant_pack
         if not self._executables:
             raise RuntimeError(_NOT_BUILT)
         if type(variant_pack) is not dict and not isinstance(variant_pack, Mapping):
@@ -217,12 +225,15 @@ class pygraph(Declaration):
 
     def execute_plan_at_index(
         self,
-        variant_pack: Mapping[Any, Any],
-        workspace: Any,
-        index: int,
+        variant_pack: Mapping[Any, Any] | None = None,
+        workspace: Any = None,
+        index: int = 0,
         handle: Handle | None = None,
+        *,
+        tensor_to_device_buffer: Mapping[Any, Any] | None = None,
     ) -> None:
-        self.execute(variant_pack, workspace, handle, index=index)
+        pack = tensor_to_device_buffer if variant_pack is None else variant_pack
+        self.execute(pack, workspace, handle, index=index)
 
     def serialize(self) -> str:
         """The graph, its chosen plan and its AdamW step counts, as versioned JSON."""
@@ -251,6 +262,10 @@ class pygraph(Declaration):
             if name.startswith("_"):
                 raise AttributeError(name)
             raise _NoSuchNodeError(expected("a node or a method that torch_ext has", repr(name)))
+
+    @property
+    def _packs_booleans(self) -> bool:
+        return any(node.operator.packs_booleans for node in self._nodes)
 
     def _find_device(self) -> torch.device:
         if self._plans:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from torch_ext._ops.activation import ACTIVATIONS
 from torch_ext.graph._errors import GraphNotSupportedError, expected
 from torch_ext.graph._inference import aligned_dim
-from torch_ext.graph._nodes import Node
+from torch_ext.graph._node import Node
 from torch_ext.graph._tensor import tensor
 
 _NAMES = {"relu": "relu", "swish": "silu", "gelu": "gelu", "hardswish": "hardswish"}
@@ -36,16 +36,19 @@ def activation_of(node: Node | None) -> tuple[int, float]:
     name = None if node is None else _NAMES.get(node.kind.removesuffix("_backward"))
     if node is None or name is None:
         return 0, 0.0
-    options = {key: value for key, value in node.options.items() if value is not None}
-    slope = options.pop("negative_slope", 0.0)
-    if slope:
-        name = "leaky_relu"
-    elif options.get("upper_clip") == 6:
-        name, _ = "relu6", options.pop("upper_clip")
-    if not options.items() <= {"lower_clip": 0, "swish_beta": 1}.items():
-        what = "a slope, a clip from 0 to 6 or a beta of 1, if anything"
-        raise GraphNotSupportedError(expected(what, node.options, node))
+    if node.options.get("swish_beta") not in (None, 1):
+        raise GraphNotSupportedError(
+            expected("a swish_beta of 1", node.options["swish_beta"], node)
+        )
+    slope = node.options.get("negative_slope") or 0.0
+    name = "leaky_relu" if slope else "relu6" if node.options.get("upper_clip") == 6 else name
     return ACTIVATIONS.index(name), float(slope)
+
+
+def has_own_clips(node: Node) -> bool:
+    """Whether it is a ReLU, or the gradient of one, that only the elementwise kernel takes."""
+    usual = (None,) if node.options.get("negative_slope") else (None, 6)
+    return bool(node.options.get("lower_clip")) or node.options.get("upper_clip") not in usual
 
 
 def live_nodes(nodes: Sequence[Node]) -> list[Node]:
@@ -91,21 +94,20 @@ class Grouping:
         return result._is_output or bool(self._readers[result])
 
     def _extend(self, group: Group) -> None:
-        kind = group.main.kind
-        takes_addend = kind in ("conv_fprop", "batchnorm", "batchnorm_inference")
-        if not takes_addend and kind not in (*_SUMS, "mul"):
-            return
-        node = self._follower(group)
-        if takes_addend and node is not None and node.kind in _SUMS:
+        operator = group.main.operator
+        node = self._follower(group) if operator.takes_activation else None
+        if operator.addend and node is not None and node.kind in _SUMS:
             (other,) = (operand for operand in node.operands() if operand is not group.result)
             dim = group.main.outputs[0].get_dim()
-            fitting = [size if d == 1 or kind != "conv_fprop" else 1 for d, size in enumerate(dim)]
+            fitting = [
+                size if d == 1 or operator.addend == "image" else 1 for d, size in enumerate(dim)
+            ]
             if node.outputs[0].get_dim() != dim or [*aligned_dim(node, other, len(dim))] != fitting:
                 return
             self._absorb(group, node)
             group.addend, group.result = other, node.outputs[0]
             node = self._follower(group)
-        if node is not None and node.kind in _NAMES:
+        if node is not None and node.kind in _NAMES and not has_own_clips(node):
             self._absorb(group, node)
             group.activation, group.result = node, node.outputs[0]
 
@@ -113,6 +115,8 @@ class Grouping:
         inputs = group.main.inputs
         gradient = self._leader(group, inputs["grad"], may_be_output=True)
         if gradient is None or gradient.kind not in (f"{name}_backward" for name in _NAMES):
+            return
+        if has_own_clips(gradient):
             return
         if any(one.get_dim() != inputs["grad"].get_dim() for one in gradient.operands()):
             return

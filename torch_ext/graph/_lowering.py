@@ -12,22 +12,23 @@ from torch import Tensor
 
 from torch_ext import dtypes
 from torch_ext._ops.activation import ARITHMETIC
-from torch_ext._ops.adamw_step import group_records
 from torch_ext.dtypes import DataType, Layout
 from torch_ext.graph import _inference, _memory
 from torch_ext.graph._errors import GraphNotSupportedError, expected
 from torch_ext.graph._groups import Group, Grouping, activation_of
 from torch_ext.graph._memory import Memory, View
-from torch_ext.graph._nodes import Node
+from torch_ext.graph._node import Node
 from torch_ext.graph._tensor import tensor
 
 _KERNEL_TYPES = DataType.HALF, DataType.BFLOAT16, DataType.FLOAT, DataType.DOUBLE
+_INTEGERS = DataType.INT8, DataType.UINT8
+_POINTWISE = torch.ops.torch_ext._pointwise.default.op
 
 
 @dataclass
 class Step:
     label: str
-    op: str
+    op: str | Callable[..., None]  # a kernel op's name, or Python that allocates
     arguments: list[Any]  # with views in the place of tensors
     writes: list[View]
     plan: dict[str, Any]
@@ -43,211 +44,58 @@ class Target:
 
 
 class Lowering:
-    """`steps` run the nodes. A tensor that a kernel cannot take as it is goes through a copy."""
+    """`steps` run the nodes, and each operator adds its own through the methods here.
+
+    A tensor that a kernel cannot take as it is goes through a copy.
+    """
 
     _dense: tuple[int, ...] | None
 
     def __init__(self, nodes: Sequence[Node], target: Target, fuses: bool, choice: int) -> None:
         self.steps: list[Step] = []
-        self._target, self._choice = target, choice
+        self.target, self._choice = target, choice
         self._views: dict[tensor, View] = {}
         self._grouping = Grouping(nodes, fuses)
         for group in self._grouping.groups:
-            self._begin(group)
-            getattr(self, f"_{group.main.kind}", self._pointwise)(group, group.main.inputs)
+            self.begin(group)
+            group.main.operator.lower(self, group)
 
-    def _conv_fprop(self, group: Group, inputs: dict[str, Any]) -> None:
-        image, weight, bias = inputs["image"], inputs["weight"], group.addend
-        self._compute_in([image, group.result], [weight, bias])
-        self._call(
-            "_depthwise_forward_out",
-            self._image(image),
-            self._parameter(self._view(weight)),
-            self._vector(bias),
-            _inference.window_of(group.main),
-            *activation_of(group.activation),
-            self._image(group.result, written=True),
-        )
-
-    def _conv_dgrad(self, group: Group, inputs: dict[str, Any]) -> None:
-        self._compute_in([inputs["loss"], group.result], [inputs["filter"]])
-        loss, result = self._image(inputs["loss"]), self._image(group.result, written=True)
-        weight, window = (
-            self._parameter(self._view(inputs["filter"])),
-            _inference.window_of(group.main),
-        )
-        self._call("_depthwise_backward_out", loss, result, weight, window, result, None, None)
-
-    def _conv_wgrad(self, group: Group, inputs: dict[str, Any]) -> None:
-        self._compute_in([inputs["loss"], inputs["image"]], [group.result])
-        images, window = (
-            map(self._image, (inputs["loss"], inputs["image"])),
-            _inference.window_of(group.main),
-        )
-        result = self._parameter(self._view(group.main.outputs[0]), written=True)
-        self._call("_depthwise_backward_out", *images, result, window, None, result, None)
-
-    def _avg_pool(self, group: Group, inputs: dict[str, Any]) -> None:
-        self._compute_in([inputs["input"], group.result], [])
-        images = self._image(inputs["input"]), self._image(group.result, written=True)
-        self._call("_pool", *images, _inference.pooling_of(group.main).window, False)
-
-    def _batchnorm(self, group: Group, inputs: dict[str, Any]) -> None:
-        running = inputs.get("in_running_mean"), inputs.get("in_running_var")
-        statistics = [*self._needed(group.main.outputs[1:]), None, None][:4]
-        self._norm(
-            "_batch_norm_train_out",
-            group,
-            inputs["bias"],
-            [group.result],
-            [*running, *statistics],
-            lambda: [
-                *map(self._vector, running),
-                self._number(group.main, "momentum"),
-                self._number(group.main, "epsilon"),
-                self._image(group.result, written=True),
-                *(self._vector(one, written=True) for one in statistics),
-            ],
-        )
-
-    def _batchnorm_inference(self, group: Group, inputs: dict[str, Any]) -> None:
-        saved = inputs["mean"], inputs["inv_variance"]
-        self._norm(
-            "_batch_norm_infer_out",
-            group,
-            inputs["bias"],
-            [group.result],
-            saved,
-            lambda: [*map(self._vector, saved), self._image(group.result, written=True)],
-        )
-
-    def _batchnorm_backward(self, group: Group, inputs: dict[str, Any]) -> None:
-        saved, gradient, passed = (inputs["mean"], inputs["inv_variance"]), inputs["grad"], None
-        if group.activation is not None:
-            gradient, passed = group.activation.inputs["loss"], gradient
-            passed = passed if passed._is_output else None
-        of_input, *of_parameters = self._needed(group.main.outputs)
-        self._norm(
-            "_batch_norm_backward_out",
-            group,
-            group.recomputed.inputs["bias"] if group.recomputed else None,
-            [gradient, of_input, passed],
-            [*saved, *of_parameters],
-            lambda: [
-                group.recomputed is None,
-                self._image(gradient),
-                *map(self._vector, saved),
-                *(self._image(one, written=True) for one in (of_input, passed)),
-                *(self._vector(one, written=True) for one in of_parameters),
-            ],
-        )
-
-    def _norm(
-        self,
-        op: str,
-        group: Group,
-        bias: tensor | None,
-        images: Sequence[tensor | None],
-        vectors: Sequence[tensor | None],
-        own_arguments: Callable[[], list[Any]],
-    ) -> None:
-        input, scale = group.main.inputs["input"], group.main.inputs["scale"]
-
-        def attempt() -> None:
-            self._compute_in([input, group.addend, *images], [scale, bias, *vectors])
-            common = (
-                self._image(input),
-                self._image(group.addend),
-                *map(self._vector, (scale, bias)),
-            )
-            self._call(op, *common, *activation_of(group.activation), *own_arguments())
-
-        # The op knows best which strides it can take. If it refuses these, all become dense.
-        before = len(self.steps)
-        try:
-            attempt()
-        except GraphNotSupportedError:
-            del self.steps[before:]
-            self._begin(group)
-            dim, stride = input.get_dim(), input.get_stride()
-            is_last = len(dim) > 2 and stride[1] < stride[-1]
-            order = dtypes._order(Layout.CHANNELS_LAST if is_last else Layout.ROW_MAJOR, len(dim))
-            self._dense = dtypes._dense_strides(dim, order)
-            attempt()
-
-    def _adamw(self, group: Group, inputs: dict[str, Any]) -> None:
-        node, count = group.main, len(inputs["params"])
-        options = node.options
-        params, *moments = (
-            [self._view(one) for one in inputs.get(key, ())]
-            for key in ("params", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs")
-        )
-        pairs = zip(inputs["grads"], params, strict=True)
-        grads = [self._staged(self._view(grad), param.dtype) for grad, param in pairs]
-        self._writes += _memory.views_in([params, moments])
-
-        # The kernel raises each parameter's counter before it reads it.
-        held = self._target.counters.get(node)
-        counters = View(Memory(4 * count, held=held), torch.float32, (count,), (1,))
-        if held is None:
-            operands = self._number(node, "step"), self._constant(-1)
-            label = f"step of {node.name}"
-            self._emit(label, "_pointwise", [*operands, ARITHMETIC.index("add"), 0, 0.0, counters])
-        steps = [counters._replace(dim=(), stride=(), start=i) for i in range(count)]
-
-        formula = "transformers" if options["correct_bias"] else "transformers_uncorrected"
-        formula = formula if options["is_transformeradamw"] else "torch"
-        lr, *betas = (self._number(node, key) for key in ("lr", "beta1", "beta2"))
-        settings = {
-            "lr": lr,
-            "betas": betas,
-            "amsgrad": moments[2],
-            "maximize": options["maximize"],
-        }
-        settings |= {key: float(options[key]) for key in ("eps", "weight_decay")}
-        scalars: list[View] = []
-        records = group_records(settings, formula, count, scalars, View)
-        tensors: list[Any] = [params, grads, *moments, (), steps, (), scalars]
-        self._call("_adamw_step", *tensors, *records, *[None] * 3, 0.0, False, True)
-
-    def _pointwise(self, group: Group, inputs: dict[str, Any]) -> None:
-        node = group.main
-        result = self._view(group.result or node.outputs[0])
-        operands: list[View | None] = []
-        for operand in node.operands():
-            view, dim = self._view(operand), _inference.aligned_dim(node, operand, len(result.dim))
-            stride = view.stride if dim == view.dim else (sum(view.stride),) * len(dim)
-            operands.append(view._replace(dim=dim, stride=stride))
-        kinds = {"add": "add", "bias": "add", "mul": "multiply"}
-        arithmetic = "gradient" if node.kind.endswith("_backward") else kinds.get(node.kind, "copy")
-        activation = activation_of(group.activation or node)
-        self._writes.append(result)
-        self._call(
-            "_pointwise", *[*operands, None][:2], ARITHMETIC.index(arithmetic), *activation, result
-        )
-
-    def _begin(self, group: Group) -> None:
+    def begin(self, group: Group) -> None:
         self._group = group
-        self._dtype = torch.float32  # of the step's images
+        self.dtype = torch.float32  # of the step's images
         self._dense = None  # the strides that they must have
-        self._writes: list[View] = []
+        self.writes: list[View] = []
         self._copies_after: list[tuple[View, View]] = []
         for node in group.nodes:
             activation_of(node)
-            types = [one.get_data_type() for one in node.operands() if one._value is None]
-            for found in (
-                *types,
-                *(one.get_data_type() for one in node.outputs),
-                self._compute(node),
-            ):
-                if found not in (*_KERNEL_TYPES, DataType.NOT_SET):
-                    what = "data_type HALF, BFLOAT16, FLOAT or DOUBLE"
+            results = _KERNEL_TYPES + (DataType.BOOLEAN,) * node.operator.takes_integers
+            operands = results + _INTEGERS * node.operator.takes_integers
+            given = [
+                (one.get_data_type(), operands) for one in node.operands() if one._value is None
+            ]
+            given += ((one.get_data_type(), results) for one in node.outputs)
+            for found, allowed in (*given, (self._compute(node), results)):
+                if found not in (*allowed, DataType.NOT_SET):
+                    *others, last = (one.name for one in allowed)
+                    what = f"data_type {', '.join(others)} or {last}"
                     raise GraphNotSupportedError(expected(what, found.name, node))
 
-    def _compute(self, node: Node) -> DataType:
-        return self._target.compute if node.compute is DataType.NOT_SET else node.compute
+    def hold_images_like(self, input: tensor) -> None:
+        """From here on, the step's images are dense and in one of the two usual formats."""
+        dim, stride = input.get_dim(), input.get_stride()
+        pixels = [step for size, step in zip(dim[2:], stride[2:], strict=True) if size > 1]
+        is_last = bool(pixels) and stride[1] < pixels[-1]
+        order = dtypes._order(Layout.CHANNELS_LAST if is_last else Layout.ROW_MAJOR, len(dim))
+        self._dense = dtypes._dense_strides(dim, order)
 
-    def _compute_in(
+    @property
+    def accumulator(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
+    def _compute(self, node: Node) -> DataType:
+        return self.target.compute if node.compute is DataType.NOT_SET else node.compute
+
+    def compute_in(
         self, images: Sequence[tensor | None], parameters: Sequence[tensor | None]
     ) -> None:
         """Kernels take images of one dtype, so the widest wins."""
@@ -255,55 +103,73 @@ class Lowering:
         others = [one.get_data_type() for one in parameters if one and one._value is None]
         if DataType.DOUBLE in (*others, *map(self._compute, self._group.nodes)):
             types.append(DataType.DOUBLE)
-        self._dtype = functools.reduce(torch.promote_types, map(dtypes.torch_type, types))
+        self.dtype = functools.reduce(torch.promote_types, map(dtypes.torch_type, types))
 
-    def _needed(self, results: Sequence[tensor]) -> list[tensor | None]:
+    def needed(self, results: Sequence[tensor]) -> list[tensor | None]:
         return [one if self._grouping.is_needed(one) else None for one in results]
 
-    def _view(self, one: tensor) -> View:
+    def view(self, one: tensor) -> View:
         if one not in self._views:
             dim, stride = tuple(one.get_dim()), tuple(one.get_stride())
             if one._value is not None:
-                view = self._constant(one._value)._replace(dim=dim, stride=stride)
+                view = self.constant(one._value)._replace(dim=dim, stride=stride)
             elif one.get_is_virtual():
                 dtype = dtypes.torch_type(one.get_data_type())
                 view = _temporary(dtype, dim, _inference.dense_like(one, dim))
             else:
                 dtype = dtypes.torch_type(one.get_data_type())
-                on_host = one._is_host_number and not one._is_result and self._is_on_gpu
+                on_host = one._is_host_number and not one._is_result and self.is_on_gpu
                 memory = Memory(_memory.span_bytes(dim, stride, dtype), on_host, port=one)
                 view = View(memory, dtype, dim, stride)
             self._views[one] = view
         return self._views[one]
 
     @property
-    def _is_on_gpu(self) -> bool:
-        return self._target.device.type == "cuda"
+    def is_on_gpu(self) -> bool:
+        return self.target.device.type == "cuda"
 
-    def _constant(self, value: float) -> View:
+    def constant(self, value: float) -> View:
         held = torch.tensor([value], dtype=torch.float64, device="cpu")
-        return View(Memory(8, self._is_on_gpu, held=held), held.dtype, (), ())
+        return View(Memory(8, self.is_on_gpu, held=held), held.dtype, (), ())
 
-    def _number(self, node: Node, key: str) -> View:
+    def number(self, node: Node, key: str) -> View:
         if key in node.options:
-            return self._constant(node.options[key])
-        return self._view(node.inputs[key])._replace(dim=(), stride=())
+            return self.constant(node.options[key])
+        return self.view(node.inputs[key])._replace(dim=(), stride=())
 
-    def _image(self, one: tensor | None, written: bool = False) -> View | None:
-        return self._staged(self._view(one), self._dtype, self._dense, written) if one else None
+    def host_number(self, node: Node, key: str) -> View:
+        view = self.number(node, key)
+        if self.is_on_gpu and not view.memory.on_host:
+            raise GraphNotSupportedError(
+                expected(f"{key} to be passed by value", "one on the GPU", node)
+            )
+        return view
 
-    def _vector(self, one: tensor | None, written: bool = False) -> View | None:
+    def written(self, one: tensor) -> View:
+        """A result as it was declared."""
+        self.writes.append(view := self.view(one))
+        return view
+
+    def image(self, one: tensor | None, written: bool = False) -> View | None:
+        return self.staged(self.view(one), self.dtype, self._dense, written) if one else None
+
+    def vector(
+        self, one: tensor | None, written: bool = False, is_like_images: bool = False
+    ) -> View | None:
         if one is None:
             return None
-        view = self._view(one)
+        view = self.view(one)
         stride = view.stride[len(view.dim) > 1 :][:1] or (1,)
-        return self._parameter(view._replace(dim=(math.prod(view.dim),), stride=stride), written)
+        view = view._replace(dim=(math.prod(view.dim),), stride=stride)
+        return self.staged(view, self.dtype) if is_like_images else self.parameter(view, written)
 
-    def _parameter(self, view: View, written: bool = False) -> View:
-        wide = torch.promote_types(self._dtype, torch.float32)
-        return self._staged(view, view.dtype if view.dtype is self._dtype else wide, None, written)
+    def parameter(self, view: View, written: bool = False) -> View:
+        return self.staged(view, self.parameter_dtype(view), None, written)
 
-    def _staged(
+    def parameter_dtype(self, view: View) -> torch.dtype:
+        return view.dtype if view.dtype is self.dtype else self.accumulator
+
+    def staged(
         self,
         view: View,
         dtype: torch.dtype,
@@ -321,22 +187,43 @@ class Lowering:
             else:
                 self._copy(view, staged, "in")
         if written:
-            self._writes.append(staged)
+            self.writes.append(staged)
         return staged
 
     def _copy(self, source: View, target: View, way: str) -> None:
         if source.memory.on_host:
             source = source._replace(dim=(), stride=())
         label = f"copy {way} for {self._group.main.name}"
-        self._emit(label, "_pointwise", [source, None, ARITHMETIC.index("copy"), 0, 0.0, target])
+        self.emit(label, "_pointwise", pointwise_arguments(target, source))
 
-    def _call(self, op: str, *arguments: Any) -> None:
-        label = " + ".join(node.name for node in self._grouping.in_order(self._group))
-        self._emit(label, op, list(arguments), self._writes)
+    def call(self, op: str, *arguments: Any) -> None:
+        self.emit(self._label(), op, list(arguments), self.writes)
         for source, target in self._copies_after:
             self._copy(source, target, "out")
 
-    def _emit(self, label: str, op: str, arguments: list[Any], writes: Sequence[View] = ()) -> None:
+    def call_allocating(self, kernel: str, run: Callable[..., None], *arguments: Any) -> None:
+        """`run` copies its result to the last argument, and so the copy's op checks that."""
+        self._describe("_pointwise", pointwise_arguments(arguments[-1], self.constant(0)))
+
+        def without_autocast(*tensors: Tensor | None) -> None:
+            with torch._C._DisableAutocast():
+                run(*tensors)
+
+        plan = {"kernel": kernel, "allocates": True, "workspace_bytes": 0}
+        self.steps.append(
+            Step(self._label(), without_autocast, [*arguments], self.writes, plan, Memory(0))
+        )
+
+    def emit(self, label: str, op: str, arguments: list[Any], writes: Sequence[View] = ()) -> None:
+        plan, written = self._describe(op, arguments), list(writes or arguments[-1:])
+        self.steps.append(
+            Step(label, op, arguments, written, plan, Memory(plan["workspace_bytes"]))
+        )
+
+    def _label(self) -> str:
+        return " + ".join(node.name for node in self._grouping.in_order(self._group))
+
+    def _describe(self, op: str, arguments: list[Any]) -> dict[str, Any]:
         stand_in = functools.cache(_memory.stand_in)
 
         def tensor_of(view: View) -> Tensor:
@@ -347,14 +234,34 @@ class Lowering:
         describe = getattr(torch.ops.torch_ext, f"{op}_plan")
         try:
             tensors = _memory.with_tensors(arguments, tensor_of)
-            plan = json.loads(describe(*tensors, self._target.limits, self._choice))
+            return dict(json.loads(describe(*tensors, self.target.limits, self._choice)))
         except RuntimeError as error:
             reason = str(error).partition(": ")[2]
             raise GraphNotSupportedError(f"torch_ext.graph: {self._group.main}: {reason}") from None
-        written = list(writes or arguments[-1:])
-        self.steps.append(
-            Step(label, op, arguments, written, plan, Memory(plan["workspace_bytes"]))
-        )
+
+
+def pointwise_arguments(
+    result: object,
+    a: object,
+    b: object = None,
+    arithmetic: str = "copy",
+    activation: tuple[int, float] = (0, 0.0),
+    clips: tuple[float, float] = (0.0, 0.0),
+) -> list[Any]:
+    return [
+        a,
+        b,
+        ARITHMETIC.index(arithmetic),
+        activation[0],
+        *map(float, (activation[1], *clips)),
+        result,
+    ]
+
+
+def copy_into(
+    out: Tensor, values: Tensor, activation: int = 0, negative_slope: float = 0.0
+) -> None:
+    _POINTWISE(*pointwise_arguments(out, values, activation=(activation, negative_slope)))
 
 
 def _temporary(dtype: torch.dtype, dim: tuple[int, ...], stride: tuple[int, ...]) -> View:

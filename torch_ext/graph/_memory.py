@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ext import _library
+from torch_ext import _library, dtypes
 from torch_ext.graph._tensor import tensor
 
 _MAP_NORESERVE = 0x4000  # the mmap module has it from Python 3.13 on
@@ -39,13 +39,17 @@ class View(NamedTuple):
     stride: tuple[int, ...]
     start: int = 0  # elements
 
+    def reshaped(self, dim: Sequence[int]) -> "View":
+        """Of a view that is dense in the new dimensions' order."""
+        return self._replace(dim=tuple(dim), stride=dtypes._dense_strides(dim, range(len(dim))))
+
     def of(self, data: Tensor) -> Tensor:
         """This view of the memory's bytes."""
         elements = data.view(self.dtype)
         return elements.as_strided(self.dim, self.stride, elements.storage_offset() + self.start)
 
 
-def span_bytes(dim: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> int:
+def span_bytes(dim: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> int:
     last = sum((size - 1) * step for size, step in zip(dim, stride, strict=True))
     return 0 if 0 in dim else (last + 1) * dtype.itemsize
 

@@ -9,7 +9,8 @@ import torch
 from torch_ext.dtypes import DataType
 from torch_ext.graph._declaration import Declaration
 from torch_ext.graph._errors import expected
-from torch_ext.graph._nodes import Node, Nodes
+from torch_ext.graph._node import Node
+from torch_ext.graph._operators import KINDS
 from torch_ext.graph._tensor import tensor
 
 _FORMAT, _VERSION = "torch_ext.graph", 1
@@ -79,7 +80,7 @@ def _record_of(one: tensor) -> dict[str, Any]:
         "uid": one.get_uid(),
         "name": one.get_name(),
         "dim": None if one._dim is None else one.get_dim(),
-        "stride": one.get_stride() or None,
+        "stride": None if one._has_either_layout else one.get_stride() or None,
         "data_type": one.get_data_type().name,
         "output": one.get_output(),
         "by_value": one._is_host_number,
@@ -113,14 +114,14 @@ def _replay(graph: Declaration, stored: dict[str, Any]) -> None:
         return [*map(find, uids)] if isinstance(uids, list) else tensors[uids]
 
     for record in stored["nodes"]:
-        if record["kind"].startswith("_"):
+        if record["kind"] not in KINDS:
             raise KeyError(record["kind"])
         inputs = {key: find(uids) for key, uids in record["inputs"].items()}
         common = {
             "name": record["name"],
             "compute_data_type": DataType[record["compute_data_type"]],
         }
-        vars(Nodes)[record["kind"]](graph, **inputs, **record["options"], **common)
+        getattr(graph, record["kind"])(**inputs, **record["options"], **common)
         node = graph._nodes[-1]
         for uid, output in zip(record["outputs"], node.outputs, strict=True):
             tensors[uid] = _declare(output, records[uid])

@@ -20,6 +20,7 @@ class Facts:
     stride: tuple[int, ...] | None = None
     data_type: DataType = DataType.NOT_SET
     uid: int | None = None
+    is_last_in_cudnn: bool = False  # which would infer channels-last strides for it
 
 
 class tensor:
@@ -31,6 +32,7 @@ class tensor:
         self._value: float | None = None
         self._device: torch.device | None = None  # of the array that it was described from
         self._is_result = self._is_output = self._is_by_value = self._is_frozen = False
+        self._is_virtual_input = self._has_warned = False
 
     def set_dim(self, dim: Iterable[int]) -> "tensor":
         self._changing()._declared.dim = self._sizes("dim", dim)
@@ -49,6 +51,11 @@ class tensor:
         if not hasattr(uid, "__index__"):
             raise TypeError(expected("uid to be an integer", repr(uid), self))
         self._changing()._declared.uid = operator.index(uid)
+        return self
+
+    def clear_uid(self) -> "tensor":
+        """Leaves its uid to the graph."""
+        self._changing()._declared.uid = None
         return self
 
     def set_name(self, name: str) -> "tensor":
@@ -96,7 +103,7 @@ class tensor:
         return self._is_output
 
     def get_is_virtual(self) -> bool:
-        return self._is_result and not self._is_output
+        return not self._is_output and (self._is_result or self._is_virtual_input)
 
     def get_is_pass_by_value(self) -> bool:
         return self._is_by_value
@@ -114,6 +121,11 @@ class tensor:
     @property
     def _dim(self) -> tuple[int, ...] | None:
         return self._inferred.dim if self._declared.dim is None else self._declared.dim
+
+    @property
+    def _has_either_layout(self) -> bool:
+        """A program written for cuDNN may expect channels-last of it, whatever we infer."""
+        return self._inferred.is_last_in_cudnn and self._declared.stride is None
 
     @property
     def _is_single(self) -> bool:

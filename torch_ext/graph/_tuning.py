@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torch_ext.graph._execution import Executable, Port
+from torch_ext.graph._execution import Executable
 from torch_ext.graph._plan import Plan
+from torch_ext.graph._port import Port
 
 _ROUNDS, _REPEATS = 5, 8
 
@@ -31,8 +32,9 @@ def time_plans(
 def _buffer_for(port: Port) -> Tensor:
     """Values in (0, 1) suit every operand: variances, momenta and betas too."""
     dim, stride, dtype, device = port.declared
-    elements = torch.empty(port.memory.size // dtype.itemsize, dtype=dtype, device=device)
-    return elements.uniform_(0.25, 0.75, generator=torch.Generator(device)).as_strided(dim, stride)
+    elements = torch.empty(port.memory.size // dtype.itemsize, device=device)
+    elements.uniform_(0.25, 0.75, generator=torch.Generator(device))
+    return elements.to(dtype).as_strided(dim, stride)
 
 
 def _cpu_clock(run: Callable[[], None]) -> Callable[[], float]:

@@ -156,6 +156,26 @@ const Argument& Argument::expect_contiguous() const {
   return *this;
 }
 
+bool Argument::is_packed(bool channels_last) const {
+  const Ints expected = dense_strides(sizes, channels_last);
+  return is_aligned(data, 16) && extents().has_strides_of({sizes, expected});
+}
+
+const Argument& Argument::expect_packed(bool channels_last) const {
+  if (*this && !is_packed(channels_last)) {
+    fail(op, "expected ", name, " to have strides ", Listed{dense_strides(sizes, channels_last)},
+         " and an address aligned to 16 bytes, got ", Listed{strides}, " at ", data);
+  }
+  return *this;
+}
+
+double Argument::epsilon_on_host() const {
+  if (!is_on_host()) fail(op, "expected ", name, " on the host, got one on ", device_name());
+  const double value = number_beside(*this).value;
+  if (!(value >= 0)) fail(op, "expected ", name, " of 0 or more, got ", value);
+  return value;
+}
+
 const Argument& Argument::expect_workspace(int64_t bytes) const {
   expect_dtype(ScalarType::Byte);
   if (numel() < bytes || !is_dense() || !is_aligned(data, 16)) {
@@ -299,11 +319,9 @@ Ints dense_strides(const Ints& sizes, bool channels_last) {
 }
 
 Tensor in_format(const Argument& image, const Tensor& tensor, bool channels_last) {
-  const Ints strides = dense_strides(image.sizes, channels_last);
-  if (is_aligned(image.data, 16) && image.extents().has_strides_of({image.sizes, strides})) {
-    return tensor;
-  }
-  Tensor copy = image.allocate(image.sizes, strides, image.dtype());
+  if (image.is_packed(channels_last)) return tensor;
+  Tensor copy =
+      image.allocate(image.sizes, dense_strides(image.sizes, channels_last), image.dtype());
   return torch::stable::copy_(copy, tensor);
 }
 

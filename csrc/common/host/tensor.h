@@ -47,6 +47,7 @@ class Argument {
 
   // Fails unless the elements are of one of the four floating-point types.
   DType dtype() const;
+  torch::headeronly::ScalarType scalar_type() const { return scalar_type_; }
   int64_t dim() const { return sizes.size(); }
   Extents extents() const { return {sizes, strides}; }
   int64_t numel() const { return extents().numel(); }
@@ -60,6 +61,8 @@ class Argument {
   // As expect_like, but fp32 may accompany a 16-bit `other`.
   const Argument& expect_parameter_of(const Argument& other) const;
   const Argument& expect_contiguous() const;
+  // Dense in this format, and aligned to 16 bytes.
+  const Argument& expect_packed(bool channels_last = false) const;
   // One aligned run of at least `bytes` bytes.
   const Argument& expect_workspace(int64_t bytes) const;
 
@@ -71,6 +74,7 @@ class Argument {
   Argument unless_updated_as(const Argument& next) const;
 
   bool is_on_host() const;
+  bool is_packed(bool channels_last) const;
   bool is_dense() const { return extents().is_dense(); }
   // Whether dimension 1 varies faster in memory than the dimensions after it.
   bool is_channels_last() const;
@@ -83,6 +87,9 @@ class Argument {
 
   // For a tensor of one element. On the host it is read now, and on a GPU when the kernel runs.
   Number number_beside(const Argument& other) const;
+
+  // For a norm's epsilon, as a tensor of one element.
+  double epsilon_on_host() const;
 
   // A new tensor on the same device.
   Tensor allocate(const Ints& sizes, const Ints& strides, DType dtype) const;
