@@ -92,6 +92,8 @@ def sound_calls(device):
         arguments = tree_map_only(
             torch.Tensor, lambda t: t.detach().to(device, copy=True), arguments
         )
+        if re.search("(layer|instance)_norm_out", op.name()):
+            arguments["eps"] = arguments["eps"].cpu()
         found.setdefault(op, []).append(arguments)
     return found
 

@@ -16,7 +16,7 @@ from torch_ext._ops.op import Flow, Kept, Place, Step, Tensors
 from torch_ext._ops.pointwise_kernels import output_sizes
 
 HALVES = torch.float16, torch.bfloat16
-TINY_IMAGES = 2**21  # elements, below which a layer takes the host longer than the GPU
+_LARGE_IMAGES = 2**21  # elements, from which a layer takes the GPU longer than the host
 
 
 @dataclasses.dataclass(eq=False)
@@ -81,7 +81,7 @@ class Dense(Step):
     def backward(self, flow: Flow, kept: Kept, needs: Sequence[bool], before: Kept) -> Tensors:
         (input, weight, rounded), gradient, window = kept, flow.tensor, self._window
         addend, flow.addend = flow.addend, None
-        is_large = max(input.numel(), gradient.numel()) >= TINY_IMAGES
+        is_large = max(input.numel(), gradient.numel()) >= _LARGE_IMAGES
         is_wanted = is_large or addend is not None
         if is_wanted and products.is_over_pixels(rounded, window) and _are_last(input, gradient):
             # cuBLAS costs the host more than cuDNN, but can add and widen as it writes.

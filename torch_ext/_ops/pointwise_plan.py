@@ -7,12 +7,11 @@ import functools
 from typing import NamedTuple
 
 from torch_ext._ops import pointwise_kernels as kernels
-from torch_ext._ops.dense import TINY_IMAGES
 
 _MOST_THIN = 48  # channels on the narrow side, past which the tiled kernels are the faster of ours
 
-# A training step on tiny images waits for the host, to which one run costs less than its parts.
-_TINY_WEIGHT = 2**18
+# A training step this small waits for the host, to which one run costs less than its parts.
+_TINY_IMAGES, _TINY_WEIGHT = 2**19, 2**18
 
 
 class Neighbours(NamedTuple):
@@ -36,7 +35,7 @@ def beats_cudnn(
     narrow, wide = sorted((inputs, outputs))
     if _is_stem(inputs, outputs):
         return True
-    if pixels * wide < TINY_IMAGES and narrow * wide <= _TINY_WEIGHT:
+    if pixels * wide < _TINY_IMAGES and narrow * wide <= _TINY_WEIGHT:
         return True
     if not _is_aligned(inputs, outputs):
         return False

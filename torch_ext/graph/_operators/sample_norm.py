@@ -192,8 +192,9 @@ def _infer(node: Node) -> list[Result]:
     dim, vector = tuple(image.get_dim()), tuple(scale.get_dim())
     statistics = tuple(1 if d in normalized else size for d, size in enumerate(dim))
     dims = {"grad": dim, "bias": vector, "mean": statistics, "inv_variance": statistics}
-    for key in dims.keys() & node.inputs.keys():
-        expect_dim(node, key, node.inputs[key], dims[key])
+    for key, wanted in dims.items():
+        if key in node.inputs:
+            expect_dim(node, key, node.inputs[key], wanted)
     if "grad" in node.inputs:
         first = Result(dim, image, is_last_in_cudnn=not node.kind.startswith("ada"))
         other = Result(vector, scale, fallback=scale.get_data_type())
