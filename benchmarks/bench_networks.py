@@ -54,7 +54,6 @@ WORKLOADS = {
 def run_job(job: Job, turn: turns.Turns) -> report.Record:
     record: report.Record = {}
     with timing_on("cuda"):
-        torch.backends.cudnn.benchmark = False  # whose search takes minutes on these
         with turn.preparing():
             steps = {name: Step(job.workload, name) for name in job.contenders}
             if "eager" in steps:

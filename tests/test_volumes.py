@@ -137,9 +137,13 @@ def test_real_networks_match_stock_in_float64(name, layout, device):
     layers = [*stock.modules()]
     assert [type(one) for one in ours.modules()] == [type(one) for one in layers]
     norms = sum(isinstance(one, (nn.GroupNorm, nn.InstanceNorm3d)) for one in layers)
-    depthwise = sum(type(one) is nn.Conv3d and one.groups > 1 for one in layers)
+    depthwise, transposed = (
+        sum(type(one) is kind and one.groups > 1 for one in layers)
+        for kind in (nn.Conv3d, nn.ConvTranspose3d)
+    )
     assert called["_group_norm_forward"] == norms > 0
     assert called["_depthwise3d_forward"] == depthwise
+    assert called["_depthwise3d_backward"] == transposed == (name == "MedNeXt")
     assert called["_pool"] == 2 * (name == "blocks")
 
 

@@ -18,6 +18,7 @@ ATTACHMENT = "_call_impl"  # the instance attribute that accelerates a module
 _BEHAVIOUR = (
     "forward",
     "_conv_forward",
+    "_output_padding",
     "_check_input_dim",
     "_apply_instance_norm",
     "_handle_no_batch_input",
