@@ -25,12 +25,12 @@ def accelerated(layer):
 
 
 def step(model, x, **keywords):
-    """The results, and how many of our kernels the forward ran."""
+    """The results, and how often the forward ran our kernel."""
     x = x.detach().requires_grad_()
     with kernel_ops() as called:
         y = model(x, **keywords)
-    gradient = noise(*y.shape, seed=1).bfloat16().to(y)
-    return [y, *torch.autograd.grad(y, [x, *model.parameters()], gradient)], called.total()
+    count, gradient = called["_depthwise3d_backward"], noise(*y.shape, seed=1).bfloat16().to(y)
+    return [y, *torch.autograd.grad(y, [x, *model.parameters()], gradient)], count
 
 
 @settings(max_examples=60)
@@ -71,7 +71,8 @@ def test_autocast(dtype, layout, device):
 def test_unbatched_inputs_second_derivatives_and_flops(device):
     stock = upsampler().to(device, torch.float64)
     ours, x = accelerated(stock), noise(6, 2, 3, 2, seed=0).to(device).requires_grad_()
-    assert torch.autograd.gradgradcheck(ours, [x], fast_mode=True)
+    # Higher derivatives are stock's, which on a GPU do not repeat bit for bit.
+    assert torch.autograd.gradgradcheck(ours, [x], fast_mode=True, nondet_tol=1e-12)
     torch.testing.assert_close(step(ours, x)[0], step(stock, x)[0])
     counts = []
     for model in (ours, stock):
