@@ -27,6 +27,11 @@ NORMS = {
 every_norm = pytest.mark.parametrize("norm", NORMS)
 
 
+@pytest.mark.parametrize("shape", [(2, 38, 65, 67), (2, 1100, 8, 9)], ids=str)
+def test_a_cpu_cuts_planes_into_groups_and_parts(shape):
+    check(group(shape, 2, activation="silu"), "cpu", torch.float32, DENSE["contiguous"])
+
+
 @pytest.mark.parametrize("layout", DENSE)
 @pytest.mark.parametrize("case", [group((3, 8, 40, 50), 2), instance((3, 8, 40, 50))], ids=str)
 def test_a_large_mean_a_constant_group_and_an_outlier_first(case, layout, device):

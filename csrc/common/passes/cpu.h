@@ -1,5 +1,6 @@
-// A pass on the CPU. A task takes one part of one image's pixels. Vectors lie along memory: across
-// channels if those are last, and else along a plane.
+// A pass on the CPU. A task takes one part of one image's pixels, and unless channels are last,
+// only a group of those. Vectors lie along memory: across channels if those are last, and else
+// along a plane.
 #pragma once
 
 #include <array>
@@ -32,12 +33,13 @@ class Worker {
 
   explicit Worker(const Problem& p) : p_(p), work_(p), layers_(ceil_div(p.channels, L)) {}
 
-  void run_task(int image, int part) {
-    for (int c = 0; c < p_.channels; c += L) layers_[c / L] = work_.read_channel(p_, image, c);
+  void run_task(int image, int group, int part) {
+    const int first = group * p_.tiling.width, end = std::min(first + p_.tiling.width, p_.channels);
+    for (int c = first; c < end; c += L) layers_[c / L] = work_.read_channel(p_, image, c);
     const Share<int> pixels(p_.plane, p_.tiling.parts, part);
     const int64_t start = int64_t(image) * p_.channels * p_.plane;
-    p_.channels_last ? walk_pixels(image, part, start, pixels)
-                     : walk_planes(image, part, start, pixels);
+    if (p_.channels_last) return walk_pixels(image, part, start, pixels);
+    for (int c = first; c < end; ++c) walk_plane(image, c, part, start, pixels);
   }
 
  private:
@@ -62,21 +64,19 @@ class Worker {
     }
   }
 
-  void walk_planes(int image, int part, int64_t start, Share<int> pixels) {
-    for (int c = 0; c < p_.channels; ++c) {
-      auto fields = std::bit_cast<std::array<V, sizeof(Channel) / sizeof(V)>>(layers_[c / L]);
-      for (V& field : fields) field = splat<V>(field[c % L]);
-      const auto channel = std::bit_cast<Channel>(fields);
-      Sums sums{};
-      int64_t offset = start + int64_t(c) * p_.plane + pixels.begin;
-      const int64_t end = offset + pixels.size();
-      for (; offset + kRun * L <= end; offset += kRun * L) take<kRun>(offset, L, L, channel, sums);
-      for_each_vector<T>(end - offset, [&](int i, auto lanes) __attribute__((always_inline)) {
-        take<1>(offset + i, 0, lanes, channel, sums);
-      });
-      for (int s = 0; s < std::min(kSums, p_.sum_count); ++s) {
-        p_.template sums_at<Scalar>(image, part, s)[c] = lane_sum(sums[s]);
-      }
+  void walk_plane(int image, int c, int part, int64_t start, Share<int> pixels) {
+    auto fields = std::bit_cast<std::array<V, sizeof(Channel) / sizeof(V)>>(layers_[c / L]);
+    for (V& field : fields) field = splat<V>(field[c % L]);
+    const auto channel = std::bit_cast<Channel>(fields);
+    Sums sums{};
+    int64_t offset = start + int64_t(c) * p_.plane + pixels.begin;
+    const int64_t end = offset + pixels.size();
+    for (; offset + kRun * L <= end; offset += kRun * L) take<kRun>(offset, L, L, channel, sums);
+    for_each_vector<T>(end - offset, [&](int i, auto lanes) __attribute__((always_inline)) {
+      take<1>(offset + i, 0, lanes, channel, sums);
+    });
+    for (int s = 0; s < std::min(kSums, p_.sum_count); ++s) {
+      p_.template sums_at<Scalar>(image, part, s)[c] = lane_sum(sums[s]);
     }
   }
 
@@ -109,11 +109,13 @@ class Worker {
 
 template <typename Work, typename Problem>
 void run(const Problem& p, const Device&) {
-  const int parts = p.tiling.parts;
+  const int parts = p.tiling.parts, groups = p.tiling.groups;
   const double work = 4.0 * p.batch * p.channels * p.plane;
-  parallel_for(int64_t(p.batch) * parts, work, [&](int64_t begin, int64_t end) {
+  parallel_for(int64_t(p.batch) * groups * parts, work, [&](int64_t begin, int64_t end) {
     Worker<Work, Problem> worker(p);
-    for (int64_t task = begin; task < end; ++task) worker.run_task(task / parts, task % parts);
+    for (int64_t task = begin; task < end; ++task) {
+      worker.run_task(task / parts / groups, task / parts % groups, task % parts);
+    }
   });
 }
 

@@ -9,8 +9,14 @@ namespace {
 // It does not depend on the number of threads, and so neither do the sums.
 Tiling cpu_tiling(const Images& p) {
   constexpr int kTaskElements = 1 << 16, kFewestPixels = 64, kMostPixels = 4096;
-  const int pixels = std::clamp(kTaskElements / p.channels, kFewestPixels, kMostPixels);
-  return {.parts = ceil_div(p.plane, pixels)};
+  constexpr int kMostLanes = 16;
+  const int pixels = p.channels_last
+                         ? std::clamp(kTaskElements / p.channels, kFewestPixels, kMostPixels)
+                         : std::clamp(p.plane, 1, kMostPixels);
+  Tiling t{.parts = ceil_div(p.plane, pixels)};
+  t.width = p.channels_last ? p.channels : round_up(kTaskElements / pixels, kMostLanes);
+  t.groups = ceil_div(p.channels, t.width);
+  return t;
 }
 
 constexpr int kMostRows = 64, kMostParts = 256, kMostBlockChannels = 256;
