@@ -22,6 +22,17 @@ void for_each_row(const Problem& p, Body body) {
   });
 }
 
+// Makes `count` pixels like the first. They are too short to pay for a call of memmove.
+template <typename T>
+INLINE void repeat_pixel(T* first, int channels, int64_t step, int count) {
+  constexpr int L = kLanes<T>;
+  for (int i = 1; i < count; ++i) {
+    T* const pixel = first + i * step;
+    for (int c = 0; c < channels - L; c += L) std::memcpy(pixel + c, first + c, L * sizeof(T));
+    std::memcpy(pixel + channels - L, first + channels - L, L * sizeof(T));
+  }
+}
+
 // Channels are adjacent, and there is a vector of them or more. A task takes some pixels of one
 // target row, several vectors at a time. The last vectors may cover some channels a second time.
 template <typename T, int kVectors>
@@ -30,13 +41,15 @@ void pool_pixels(const Problem& p) {
   constexpr int L = kLanes<T>, kBlock = 64;
   const int width = targets_a_task(p.w, 256);
   const int64_t across = ceil_div(p.w.targets, width), step = p.source.w;
+  const bool is_uniform = p.is_global(p.w);  // one target stands for all
   parallel_for(p.batch * across * p.h.targets, work_of(p), [&](int64_t begin, int64_t end) {
     Stretch<Real> w;
     std::vector<Real> carried(p.channels);
     for (int64_t task = begin; task < end; ++task) {
       const int x = task % across * width, y = task / across % p.h.targets;
       const int64_t image = task / across / p.h.targets;
-      w.cover(p.w, {x, std::min(x + width, p.w.targets)}, p.scale);
+      const int count = std::min(width, p.w.targets - x);
+      w.cover(p.w, is_uniform ? Range{0, 1} : Range{x, x + count}, p.scale);
       const Range rows = p.h.range(y);
       const Real share = p.h.target_weight<Real>(y);
       const T* const corner = p.source.at<T>(image, 0, 0, w.sources.begin);
@@ -59,13 +72,11 @@ void pool_pixels(const Problem& p) {
         }
       };
 
-      for (int t = 0; t < w.targets.size(); ++t) {
+      for (int t = 0; t < w.targets.size();) {
         const Range columns = w.ranges[t];
         const Real scale = share * w.target_weights[t];
         T* const result = p.target.at<T>(image, 0, y, x + t);
-        if (t > 0 && columns == w.ranges[t - 1] && !p.w.weighs_targets) {
-          std::copy_n(result - p.target.w, p.channels, result);
-        } else if (columns.size() <= kBlock) {
+        if (columns.size() <= kBlock) {
           sum_block(columns,
                     [=](int channel, Vec<T> sum) { store(result + channel, sum * scale); });
         } else {
@@ -81,6 +92,9 @@ void pool_pixels(const Problem& p) {
             store(result + c, load(&carried[c], p.channels - c), p.channels - c);
           }
         }
+        const int first = t++;
+        while (t < w.targets.size() && w.ranges[t] == columns && !p.w.weighs_targets) ++t;
+        repeat_pixel(result, p.channels, p.target.w, is_uniform ? count : t - first);
       }
     }
   });
