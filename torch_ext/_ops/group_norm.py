@@ -22,7 +22,7 @@ from torch_ext._ops.arguments import expect_number, integers
 from torch_ext._ops.op import RECORDS, Fact, Flow, Kept, Part, Step, Tensors
 from torch_ext._ops.run import call, run
 
-_HOSTS: frozenset[Part] = frozenset({"residual", "activation", "rounds"})
+_HOSTS: frozenset[Part] = frozenset({"residual", "activation", "rounds", "reader"})
 
 
 def group_norm(

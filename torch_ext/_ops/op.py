@@ -18,7 +18,8 @@ Kept = Sequence[Any]  # tensors, and None for those that a step has not kept
 # "squeeze" is a mean over each image's pixels, and a "border" is zeros around the input. A
 # "summing" epilogue also takes the norm's residual. A step that "excites" can leave its gate to one
 # that is "excited". One that "permutes" can move an image's channels last, and back. One
-# that "rounds" can write 16 bits for a product that would round its result.
+# that "rounds" can write 16 bits for a product that would round its result. With a "reader", it is
+# told that product's weight.
 Part = Literal[
     "activation",
     "residual",
@@ -34,6 +35,7 @@ Part = Literal[
     "excited",
     "permutes",
     "rounds",
+    "reader",
 ]
 
 RECORDS: dict[str, type["Step"]] = {}

@@ -43,23 +43,25 @@ class Transposed3d(Step):
         )
     }
 
+    def __post_init__(self) -> None:
+        options = self.stride, self.padding, self.output_padding, self.dilation
+        self.stride, self.padding, self.output_padding, self.dilation = (
+            tuple(one) if isinstance(one, (tuple, list)) else (one,) * 3 for one in options
+        )
+
     def accepts(self, input: Tensor | None) -> bool:
         """Only where the tuned kernels take it."""
         channels, *taps = self.weight.shape
-        stride, padding, extra, dilation = self._options()
+        stride, padding, extra = self.stride, self.padding, self.output_padding
         if not all(type(size) is int for size in (channels, *taps, *stride, *padding, *extra)):
             return False
         return (
             self.groups == channels > 1
-            and (tuple(taps) in _FILTERS and stride in _STRIDES and dilation == (1, 1, 1))
+            and (tuple(taps) in _FILTERS and stride in _STRIDES and self.dilation == (1, 1, 1))
             and len(padding) == len(extra) == 3
             and all(0 <= 2 * pad < taps[1] for pad in padding)
             and all(0 <= one < step for one, step in zip(extra, stride, strict=True))
         )
-
-    def _options(self) -> list[tuple[int, ...]]:
-        options = self.stride, self.padding, self.output_padding, self.dilation
-        return [tuple(one) if isinstance(one, (tuple, list)) else (one,) * 3 for one in options]
 
     def takes(self, input: Tensor) -> bool:
         """Stock says what is wrong with any other."""
@@ -78,10 +80,10 @@ class Transposed3d(Step):
         )
 
     def result_sizes(self, sizes: Sequence[int]) -> Sequence[int]:
-        stride, padding, extra, _ = self._options()
+        axes = zip(sizes[2:], self.stride, self.padding, self.output_padding, strict=False)
         volume = (
             (size - 1) * step - 2 * pad + self.weight.size(2) + more
-            for size, step, pad, more in zip(sizes[2:], stride, padding, extra, strict=False)
+            for size, step, pad, more in axes
         )
         return *sizes[:2], *volume
 
@@ -94,8 +96,8 @@ class Transposed3d(Step):
         return input
 
     def forward(self, flow: Flow, following: Step | None) -> Kept:
-        input, (stride, padding, _, dilation) = flow.tensor, self._options()
-        self.window = *stride, *(pad for pad in padding for _ in range(2)), *dilation
+        input, sides = flow.tensor, (pad for pad in self.padding for _ in range(2))
+        self.window = *self.stride, *sides, *self.dilation
         like = layout.empty_in_format_of(input, self.result_sizes(input.shape))
         flow.tensor, *_ = kernels.backward_3d(
             input, like, self.weight, None, self.window, True, False, False

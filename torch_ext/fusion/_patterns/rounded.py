@@ -13,5 +13,5 @@ def extend(matcher: Matcher, site: Site) -> None:
         and matcher.can_join([site], [reader])
     ):
         site.changes["rounds"] = True
-        if hasattr(site.sample, "readers_weight") and product.weight.op == "placeholder":
+        if "reader" in site.hosts and product.weight.op == "placeholder":
             site.changes["readers_weight"] = product.weight
