@@ -84,14 +84,20 @@ def _table(records: Sequence[Record]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in [columns, ["---"] * len(columns), *cells])
 
 
-def publish(name: str, arguments: argparse.Namespace, tables: dict[str, list[Record]]) -> None:
+def publish(
+    name: str,
+    arguments: argparse.Namespace,
+    tables: dict[str, list[Record]],
+    script: str | None = None,
+) -> None:
     setting = {
         "hardware": _hardware(arguments.device),
         "torch": str(torch.__version__),
         "commit": arguments.commit or _commit(),
-        "command": f"python -m benchmarks.bench_{name} --device {arguments.device}"
+        "command": f"python -m benchmarks.{script or f'bench_{name}'} --device {arguments.device}"
         + " --no-compile" * arguments.no_compile
-        + f" --only '{arguments.only}'" * bool(arguments.only),
+        + f" --only '{arguments.only}'" * bool(arguments.only)
+        + (f" --seed {arguments.seed}" if "seed" in arguments else ""),
     }
     text = "# {}\n\n{hardware}; torch {torch}; commit {commit}.\n\n`{command}`\n".format(
         name, **setting

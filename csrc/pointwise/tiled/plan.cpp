@@ -1,23 +1,22 @@
 #include "pointwise/tiled/plan.h"
 
-#include <cmath>
-
 #include "common/host/memo.h"
+#include "common/host/ranking.h"
 
 namespace torch_ext::pointwise::tiled {
 namespace {
 
 // The cost model, in instructions for one warp's 32 pixels.
-constexpr double kStepCost = 120;         // to load a slab
-constexpr double kPrologueCost = 200;     // to normalise or finish one
-constexpr double kProductCost = 80;       // to multiply it with another's worth of channels
-constexpr double kEpilogueCost = 250;     // for each slab of results
-constexpr double kTileCost = 200;         // to find its pixels
-constexpr double kGradientLoadCost = 50;  // of a slab of the output's gradient, which warps share
-constexpr double kLatency = 1.5;          // in turns of other warps that a warp waits anyway
+TORCH_EXT_COST("pointwise", kStepCost, 120);      // to load a slab
+TORCH_EXT_COST("pointwise", kPrologueCost, 200);  // to normalise or finish one
+TORCH_EXT_COST("pointwise", kProductCost, 80);    // to multiply it with another's worth of channels
+TORCH_EXT_COST("pointwise", kEpilogueCost, 250);  // for each slab of results
+TORCH_EXT_COST("pointwise", kTileCost, 200);      // to find its pixels
+TORCH_EXT_COST("pointwise", kGradientLoadCost, 50);  // of a gradient's slab, which warps share
+TORCH_EXT_COST("pointwise", kLatency, 1.5);  // in turns of other warps that a warp waits anyway
 
 // Of partial weights, which a multiprocessor writes and reads again in an instruction's time.
-constexpr double kPartialBytesPerInstruction = 16;
+TORCH_EXT_COST("pointwise", kPartialBytesPerInstruction, 16);
 
 // All that a search sees.
 struct Key {
@@ -40,8 +39,7 @@ double time_of(const Key& p, int64_t blocks, int turns, double cost) {
 int most_slabs(const Key& p) { return p.is_usual ? 4 : kMostRareSlabs; }
 
 ProductPlan search_product(const Key& p) {
-  ProductPlan best{};
-  double least = INFINITY;
+  Ranking<ProductPlan> best;
   for (int slabs = 1; slabs <= most_slabs(p); ++slabs) {
     ProductPlan plan{slabs, ceil_div(p.target_slabs, slabs), 0, p.source_slabs};
     plan.stage_bytes = plan.step_bytes(slabs) + (1 + p.has_twin) * kWarps * kWarpBytes;
@@ -55,14 +53,13 @@ ProductPlan search_product(const Key& p) {
     const double step = kStepCost + p.changes_source * kPrologueCost + slabs * kProductCost;
     const double time = time_of(p, int64_t(plan.splits) * plan.column_tiles, turns,
                                 kTileCost + plan.steps * step + slabs * kEpilogueCost);
-    if (time < least) best = plan, least = time;
+    best.consider(plan, slabs, time);
   }
-  return best;
+  return best.chosen();
 }
 
 GradientPlan search_gradient(const Key& p) {
-  GradientPlan best{};
-  double least = INFINITY;
+  Ranking<GradientPlan> best;
   const auto consider = [&](GradientPlan plan) {
     plan.slab_tiles = ceil_div(p.source_slabs, plan.slabs);
     plan.depth_tiles = ceil_div(p.target_slabs * kSlab, plan.depth);
@@ -85,13 +82,13 @@ GradientPlan search_gradient(const Key& p) {
       const double partial_bytes = double(plan.splits) * tiles * block_bytes;
       const double time = time_of(p, plan.splits * tiles, turns, round) +
                           partial_bytes / p.limits.multiprocessors / kPartialBytesPerInstruction;
-      if (time < least) best = plan, least = time;
+      best.consider(plan, plan.depth * kSlab + plan.slabs, time);
     }
   };
   for (int depth = kSlab; depth <= most_slabs(p) * kSlab; depth += kSlab) {
     for (int slabs = 1; slabs <= kWarps; slabs *= 2) consider({slabs, kWarps / slabs, depth});
   }
-  return best;
+  return best.chosen();
 }
 
 }  // namespace
