@@ -35,11 +35,21 @@ LAYERS: dict[str, list[Layer]] = {
         for layout in ("first", "last")
         for kernel in (25, 160, 1000)
     ],
+    "off the grid": [
+        ((64, 256, 4001), BF16, "first", (4, 2, 2)),
+        ((64, 512, 1001), BF16, "first", (3, 1, 1)),
+        ((128, 288, 35, 35), BF16, "first", (3, 1, 1)),
+        ((256, 256, 28, 28), FP16, "first", (2, 2, 0)),
+        ((64, 96, 75, 75), BF16, "first", (3, 2, 1)),
+    ],
+    "wide, 16 bits": [
+        ((48, 400, 1500), BF16, "first", (51, 1, 25)),
+        ((96, 321, 744), FP16, "first", (25, 1, 0)),
+        ((32, 128, 6001), BF16, "first", (100, 1, 0)),
+    ],
     "neighbours": [
         ((32, 862, 744), FP32, "last", (25, 1, 0)),
         ((128, 288, 35, 35), BF16, "last", (3, 1, 1)),
-        ((128, 288, 35, 35), BF16, "first", (3, 1, 1)),
-        ((256, 256, 28, 28), FP16, "first", (2, 2, 0)),
         ((256, 58, 56, 56), BF16, "last", (3, 2, 1)),
         ((16, 16, 352, 352), FP32, "first", (31, 1, 15)),
         ((8, 2048, 60, 60), BF16, "last", 6),
@@ -76,8 +86,8 @@ def rows(device: str) -> Iterator[harness.Row]:
     for group, layers in LAYERS.items():
         if device == "cuda":
             yield from (make_row(group, layer, device) for layer in layers)
-        elif group != "wide":  # which takes stock minutes
-            for dtype in (FP32,) if group == "neighbours" else (FP32, BF16):
+        elif "wide" not in group:  # which takes stock minutes
+            for dtype in (FP32,) if group in ("neighbours", "off the grid") else (FP32, BF16):
                 yield from (make_row(group, (s, dtype, *rest), device) for s, _, *rest in layers)  # type: ignore[arg-type]
 
 

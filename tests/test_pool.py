@@ -306,13 +306,13 @@ def test_plans():
         """\
 (64, 512, 4096) 2 contiguous: packs; backward packs
 (64, 512, 4096) 2 channels_last: channels; backward channels
-(32, 862, 744) 25 contiguous: scan; backward scan
+(32, 862, 744) 25 contiguous: segments; backward segments
 (32, 862, 744) 25 channels_last: channels in runs; backward channels in runs
 (32, 64, 16000) 160 contiguous: reduce; backward repeat
 (32, 64, 16000) 160 channels_last: channels in runs; backward channels
 (32, 64, 16000) 1000 contiguous: scan; backward scan
 (32, 64, 16000) 1000 channels_last: channels in runs, channels by totals; backward channels in runs, channels by totals
-(128, 64, 35, 35) 3 contiguous: planes; backward planes
+(128, 64, 35, 35) 3 contiguous: stretches; backward stretches
 (128, 64, 35, 35) 3 channels_last: channels; backward channels
 (16, 8, 352, 352) 31 contiguous: scan, channels in runs; backward scan, channels in runs
 (16, 8, 352, 352) 31 channels_last: channels in runs, channels in runs; backward channels in runs, channels in runs

@@ -120,6 +120,8 @@ void run(const Problem&, const Plan& plan, const Device& device) {
         case Kernel::reduce:
         case Kernel::scan:
         case Kernel::repeat: return launch_lines(pass, device);
+        case Kernel::stretches:
+        case Kernel::segments: return launch_stretches(pass, device);
         default: return launch_walk(pass, device);
       }
     });

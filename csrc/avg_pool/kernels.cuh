@@ -9,6 +9,7 @@ namespace torch_ext::avg_pool {
 
 void launch_walk(const Pass& pass, const Device& device);
 void launch_lines(const Pass& pass, const Device& device);
+void launch_stretches(const Pass& pass, const Device& device);
 
 template <auto kKernel>
 void launch_pass(const Pass& pass, const Device& device) {

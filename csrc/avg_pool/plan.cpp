@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "common/host/json.h"
+#include "common/host/switches.h"
 
 namespace torch_ext::avg_pool {
 namespace {
@@ -62,7 +63,7 @@ class Planner {
     const bool has_few_windows = p.h.longest() >= 16 && p.w.longest() >= 16 && is_idle(p, 8);
     if (rereads_much || has_few_windows || p.h.longest() > 256) return add_each_axis(p);
     if (suits_reduce(p)) return add_reduce(p);
-    add_walk(p);
+    if (!add_stretches(p)) add_walk(p);
   }
 
   // One walk does for windows that are short along every axis, and no longer in depth than across.
@@ -137,6 +138,7 @@ class Planner {
     const bool gathers = p.w.sources <= kMostGathered && !(suits_reduce(p) && is_idle(p, 1. / 4));
     if (pools_all && !p.backward && gathers && add_gather(p)) return;
     if (suits_reduce(p)) return add_reduce(p);
+    if (!pools_all && add_stretches(p)) return;
     if (p.w.longest() > 8) return add_scan(p) ? void() : add_columns(p);
     if (p.h.sources == 1 && join_images(p)) {
       if (p.backward && ((pools_all && add_spread(p)) || add_repeat(p))) return;
@@ -272,6 +274,16 @@ class Planner {
     return true;
   }
 
+  // For rows that Kernel::packs does not take. A small problem would not repay the staging.
+  bool add_stretches(Problem p) {
+    const bool is_small =
+        is_idle(p, kPlanesTogether * kRowsApart) && !is_on(Switch::no_small_kernels);
+    if (is_small || find_pack_window(p) >= 0 || !join_images(p)) return false;
+    const std::optional<Pass> pass = plan_stretches(p, limits_);
+    if (pass) plan.passes.push_back(*pass);
+    return pass.has_value();
+  }
+
   // A thread scans one segment, whose odd length keeps the threads in different banks.
   bool add_scan(const Problem& p) {
     const Ranges& ranges = p.w.ranges;
@@ -380,8 +392,9 @@ Plan make_plan(const Volumes& volumes, const DeviceLimits& limits) {
 }
 
 const char* name_of(Kernel kernel) {
-  constexpr const char* kNames[] = {"channels", "planes", "packs",         "reduce", "scan",
-                                    "repeat",   "gather", "gather_pixels", "spread"};
+  constexpr const char* kNames[] = {"channels", "planes",    "packs",   "reduce",
+                                    "scan",     "repeat",    "gather",  "gather_pixels",
+                                    "spread",   "stretches", "segments"};
   return kNames[int(kernel)];
 }
 

@@ -10,7 +10,19 @@
 
 namespace torch_ext::avg_pool {
 
-enum class Kernel { channels, planes, packs, reduce, scan, repeat, gather, gather_pixels, spread };
+enum class Kernel {
+  channels,
+  planes,
+  packs,
+  reduce,
+  scan,
+  repeat,
+  gather,
+  gather_pixels,
+  spread,
+  stretches,
+  segments
+};
 
 constexpr int kFewTaps = 3;         // a range up to this long stays in registers
 constexpr int kLongestRun = 8;      // targets that share the middle of their ranges
@@ -18,6 +30,25 @@ constexpr int kPlanesTogether = 4;  // in one thread
 
 // The windows along a row that Kernel::packs is built for: kernel, stride and padding.
 constexpr int kPackWindows[][3] = {{2, 2, 0}, {3, 1, 1}, {3, 2, 1}, {4, 4, 0}, {5, 1, 2}};
+
+// Of Kernel::stretches: the longest window along a line, and either way in a plane.
+constexpr int kMostLineTaps = 8, kMostPlaneTaps = 5;
+
+// Its thread's share of a row of the image. A strip of a plane has fewer, to suit short rows.
+HOST_DEVICE constexpr int stretch_inputs(bool is_line, int stride) {
+  return is_line ? 18 : stride > 1 ? 10 : 6;
+}
+
+constexpr int kOwnSegments = 2;  // of a thread of Kernel::segments
+
+// A block's share of the targets, if its sources and its targets are each one stretch of memory:
+// some whole planes, some whole rows of a plane, or a part of a line.
+struct StretchTiling {
+  int planes, rows, columns;
+  int shift;               // by which the first thread's targets start before the row does
+  Divisor across, strips;  // threads
+  int target_offset;       // in shared memory
+};
 
 struct Pass {
   Problem problem;
@@ -37,6 +68,8 @@ struct Pass {
   Divisor segment;      // sources that are totalled together
   View totals;          // of the segments down each column, if an earlier pass left them
 
+  StretchTiling stretch{};
+
   std::optional<Depth> depth;  // for volumes, whose target plane is the digit after the others
   Divisor planes;
 };
@@ -50,6 +83,8 @@ struct Plan {
 Plan make_plan(const Problem& problem, const DeviceLimits& limits, void* workspace);
 // It has no pass unless one kernel can take all three axes.
 Plan make_plan(const Volumes& volumes, const DeviceLimits& limits);
+// The pass that stages dense planes or lines as stretches, if one suits. It takes a batch of them.
+std::optional<Pass> plan_stretches(const Problem& problem, const DeviceLimits& limits);
 const char* name_of(Kernel kernel);
 std::string to_json(const Plan& plan);
 

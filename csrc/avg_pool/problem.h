@@ -21,6 +21,8 @@ struct Problem {
   const View& image() const { return backward ? target : source; }
   int image_size(const Axis& axis) const { return backward ? axis.targets : axis.sources; }
 
+  bool is_line() const { return h.is_identity() && h.sources == 1; }
+
   bool is_global(const Axis& axis) const {
     return (backward ? axis.sources : axis.targets) == 1 && axis.pad == 0 &&
            axis.kernel == image_size(axis) && !axis.weighs_sources && !axis.weighs_targets;

@@ -73,6 +73,10 @@ CASES = [
     pool((1, 8, 3000), 1000, 1, 500, **UNCOUNTED),
     pool((1, 2, 20000), 9000, 500),
     pool((67, 1, 50), 4, 3),
+    *[pool((3, 5, 401), k, s, k // 2, **UNCOUNTED) for k, s in [(4, 2), (7, 2), (8, 1), (51, 1)]],
+    *[pool((1, 2, 19001), k, s, 1, ceil_mode=True) for k, s in [(3, 2), (5, 1), (100, 1)]],
+    *[pool((2, 5, 13, 35), k, s, k // 2, **UNCOUNTED) for k in (2, 3, 4, 5) for s in (1, 2)],
+    *[pool((1, 2, 150, 131), 3, s, ceil_mode=True) for s in (1, 2)],  # in bands of rows
     adaptive((2, 16, 56, 56), 1),
     adaptive((1, 2, 130, 130), 1),
     adaptive((5, 3, 1, 3), 1),
