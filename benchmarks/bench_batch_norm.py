@@ -29,13 +29,24 @@ MODEL_LAYERS: dict[str, list[Layer]] = {
     ],
     "tiny": [((4, 16, 56, 56), FP32, "first", "")],
 }
-NEIGHBOURS: list[Layer] = [
-    ((256, 58, 28, 28), BF16, "last", "relu"),
-    ((256, 2048, 7, 7), BF16, "first", "residual relu"),
-    ((32, 192, 75, 75), FP16, "first", "hardswish"),
-    ((32, 96, 56, 56), FP32, "last", "relu6"),
-    ((8, 384, 14, 14), BF16, "last", "relu6"),
-]
+OTHER_LAYERS: dict[str, list[Layer]] = {
+    "hardswish or channels-first": [
+        ((256, 240, 28, 28), BF16, "last", "hardswish"),
+        ((128, 96, 56, 56), FP16, "first", "hardswish"),
+        ((256, 512, 28, 28), BF16, "first", "residual relu"),
+    ],
+    "off the grid": [
+        ((256, 58, 28, 28), BF16, "last", "relu"),
+        ((128, 135, 42, 42), BF16, "last", "silu"),
+        ((256, 2048, 7, 7), BF16, "first", "residual relu"),
+        ((256, 672, 14, 14), BF16, "first", "hardswish"),
+        ((32, 192, 75, 75), FP16, "first", "hardswish"),
+    ],
+    "neighbours": [
+        ((32, 96, 56, 56), FP32, "last", "relu6"),
+        ((8, 384, 14, 14), BF16, "last", "relu6"),
+    ],
+}
 
 
 def make_row(group: str, layer: Layer, device: str) -> harness.Row:
@@ -76,7 +87,7 @@ def make_row(group: str, layer: Layer, device: str) -> harness.Row:
 
 def rows(device: str) -> Iterator[harness.Row]:
     if device == "cuda":
-        for group, layers in {**MODEL_LAYERS, "neighbours": NEIGHBOURS}.items():
+        for group, layers in (MODEL_LAYERS | OTHER_LAYERS).items():
             yield from (make_row(group, layer, device) for layer in layers)
         return
     distinct = {(s, layout, then): None for g in MODEL_LAYERS.values() for s, _, layout, then in g}
@@ -90,7 +101,9 @@ def main() -> None:
     arguments = report.parse_arguments(__doc__)
     device = arguments.device
     records = harness.measure(rows(device), arguments)
-    overall = [r | {"group": "all but neighbours"} for r in records if r["group"] in MODEL_LAYERS]
+    overall = [
+        r | {"group": "streamed, on chip and tiny"} for r in records if r["group"] in MODEL_LAYERS
+    ]
     ours = nn.BatchNorm2d(32, activation="relu").to(device)
     stock = torch.nn.Sequential(torch.nn.BatchNorm2d(32), torch.nn.ReLU(inplace=True)).to(device)
     x = harness.random_image((2, 32, 8, 8), BF16, "last", device)

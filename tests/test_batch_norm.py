@@ -262,21 +262,21 @@ def test_plans():
     assert_expected_inline(
         "\n".join(lines),
         """\
-kernel=planes channels=1 parts=1 rounds=1 blocks=256 warps=8 stages=26 shared_bytes=111744 workspace_bytes=0
-kernel=planes channels=1 parts=1 rounds=1 blocks=256 warps=16 stages=13 shared_bytes=223360 workspace_bytes=0
-kernel=pixels channels=64 parts=33 rounds=1 blocks=132 warps=16 stages=23 shared_bytes=224768 workspace_bytes=135168
-kernel=pixels channels=64 parts=33 rounds=1 blocks=132 warps=8 stages=26 shared_bytes=231936 workspace_bytes=135168
-kernel=planes channels=1 parts=8 rounds=1 blocks=128 warps=8 stages=1 shared_bytes=9344 workspace_bytes=2048
-kernel=planes channels=1 parts=8 rounds=1 blocks=128 warps=8 stages=1 shared_bytes=13440 workspace_bytes=2048
-kernel=pixels channels=16 parts=132 rounds=1 blocks=132 warps=8 stages=1 shared_bytes=21888 workspace_bytes=33792
-kernel=pixels channels=16 parts=132 rounds=1 blocks=132 warps=8 stages=1 shared_bytes=25984 workspace_bytes=33792""",
+kernel=folded channels=16 parts=7 rounds=1 blocks=112 warps=16 stages=24 shared_bytes=231808 workspace_bytes=28672
+kernel=folded channels=16 parts=14 rounds=2 blocks=112 warps=16 stages=12 shared_bytes=231808 workspace_bytes=57344
+kernel=pixels channels=64 parts=29 rounds=1 blocks=116 warps=16 stages=23 shared_bytes=224768 workspace_bytes=118784
+kernel=pixels channels=64 parts=29 rounds=1 blocks=116 warps=16 stages=11 shared_bytes=216576 workspace_bytes=118784
+kernel=planes channels=1 parts=7 rounds=1 blocks=112 warps=8 stages=1 shared_bytes=9344 workspace_bytes=1792
+kernel=planes channels=1 parts=7 rounds=1 blocks=112 warps=8 stages=1 shared_bytes=13440 workspace_bytes=1792
+kernel=pixels channels=16 parts=116 rounds=1 blocks=116 warps=8 stages=1 shared_bytes=21888 workspace_bytes=29696
+kernel=pixels channels=16 parts=116 rounds=1 blocks=116 warps=8 stages=1 shared_bytes=25984 workspace_bytes=29696""",
     )
 
 
 @pytest.mark.parametrize("limits", [H100, RTX_4090], ids=["H100", "RTX_4090"])
-def test_tall_inputs_fill_the_gpu(limits):
+def test_tall_inputs_fill_the_gpu_but_for_communications_share(limits):
     image = torch.empty(64, 3, 224, 224)
     for x in (torch.empty(1000000, 32), image, channels_last(image)):
         plan = ops.plan(x, residual=True, backward=True, limits=limits)
-        assert plan["blocks"] >= 0.95 * limits[0]
+        assert 0.95 * (limits[0] - 16) <= plan["blocks"] <= limits[0] - 16
         assert plan["shared_bytes"] <= limits[1]

@@ -202,25 +202,25 @@ def test_plans(monkeypatch):
         "\n\n".join(map(str, graph.plans)),
         """\
 conv + bias_1 + relu_2: nhwc_fma, channels 32, across 8, strips 6, slots 17, blocks 255, warps 6, stages 4, shared_bytes 26880, workspace_bytes 0
-norm: pixels, channels 32, parts 44, rounds 1, blocks 132, warps 16, stages 9, shared_bytes 92928, workspace_bytes 67584
-workspace: 9701376 bytes
+norm: pixels, channels 32, parts 38, rounds 1, blocks 114, warps 16, stages 11, shared_bytes 109312, workspace_bytes 58368
+workspace: 9692160 bytes
 
 conv + bias_1 + relu_2: nhwc_fma, channels 16, across 32, strips 12, slots 4, blocks 240, warps 6, stages 4, shared_bytes 25728, workspace_bytes 0
-norm: pixels, channels 32, parts 44, rounds 1, blocks 132, warps 8, stages 18, shared_bytes 83712, workspace_bytes 67584
-workspace: 9701376 bytes
+norm: pixels, channels 24, parts 29, rounds 1, blocks 116, warps 16, stages 11, shared_bytes 109184, workspace_bytes 44544
+workspace: 9678336 bytes
 
 conv + bias_1 + relu_2: nhwc_fma, channels 16, across 32, strips 11, slots 4, blocks 264, warps 6, stages 4, shared_bytes 23680, workspace_bytes 0
-norm: pixels, channels 16, parts 22, rounds 1, blocks 132, warps 16, stages 9, shared_bytes 92544, workspace_bytes 33792
-workspace: 9667584 bytes
+norm: pixels, channels 16, parts 19, rounds 1, blocks 114, warps 16, stages 11, shared_bytes 108928, workspace_bytes 29184
+workspace: 9662976 bytes
 
 conv + bias_1 + relu_2: nhwc_fma, channels 32, across 32, strips 7, slots 5, blocks 255, warps 7, stages 4, shared_bytes 30976, workspace_bytes 0
-norm: pixels, channels 24, parts 33, rounds 1, blocks 132, warps 16, stages 10, shared_bytes 100992, workspace_bytes 50688
-workspace: 9684480 bytes
+norm: pixels, channels 48, parts 58, rounds 1, blocks 116, warps 16, stages 11, shared_bytes 109696, workspace_bytes 89088
+workspace: 9722880 bytes
 
 conv: nhwc_fma, channels 32, across 8, strips 6, slots 17, blocks 255, warps 6, stages 4, shared_bytes 26880, workspace_bytes 0
 bias_1: pointwise, elements 4, blocks 2352, warps 8, workspace_bytes 0
 relu_2: pointwise, elements 4, blocks 2352, warps 8, workspace_bytes 0
-norm: pixels, channels 32, parts 44, rounds 1, blocks 132, warps 16, stages 9, shared_bytes 92928, workspace_bytes 67584
+norm: pixels, channels 32, parts 38, rounds 1, blocks 114, warps 16, stages 11, shared_bytes 109312, workspace_bytes 58368
 workspace: 19267584 bytes""",
     )
 

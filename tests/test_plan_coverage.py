@@ -49,6 +49,7 @@ def test_every_kernel_is_reached(switch):
     wanted |= {
         ("batch_norm", name, a, b) for name in ("pixels", "planes") for a in both for b in both
     }
+    wanted |= {("batch_norm", "folded", way, True) for way in both}
     wanted |= {("pool", name) for name in kernels_in("avg_pool")}
     wanted |= {
         ("pool", name) for name in ("channels in runs", "planes in runs", "channels by totals")

@@ -144,7 +144,9 @@ class Call {
   // Any other layout is copied: both passes then read it at full speed.
   View readable(const Argument& image, const Tensor& tensor) {
     if (!may_copy_) return in_place(image);
-    if (const auto view = view_of(image)) return *view;
+    const bool must_be_dense = !image.is_on_host() && folds_planes(p);
+    if (const auto view = view_of(image); view && (!must_be_dense || view->c == p.plane))
+      return *view;
     View view;
     torch::stable::copy_(copies_.emplace_back(new_image(view)), tensor);
     return view;

@@ -29,7 +29,8 @@ struct Gap {
 
 // In both layouts the parts of a group take turns, so that the grid sweeps memory in order.
 
-// Channels-last. A thread keeps one chunk's worth of channels, and the block walks down the pixels.
+// Channels-last, or other rows. A thread keeps one chunk's worth of columns, and the block walks
+// down.
 template <typename T, bool kWhole>
 class PixelChunks {
  public:
@@ -37,44 +38,53 @@ class PixelChunks {
   static constexpr bool kAreWhole = kWhole;
   static constexpr int kChannels = kWidth<T>;
 
-  const int lanes, members;  // threads across the group's channels, and threads on each channel
-  const int member, local_channel, channel;
+  const int lanes, members;  // threads across the group's columns, and threads on each column
+  const int member, local_column, column;
 
   DEVICE PixelChunks(const Problem& p, const Plan& plan, int group, int part)
-      : lanes(plan.channels / kChannels),
+      : lanes(plan.columns / kChannels),
         members(plan.members),
         member(small_quotient(threadIdx.x, lanes)),
-        local_channel((threadIdx.x - member * lanes) * kChannels),
-        channel(group * plan.channels + local_channel),
+        local_column((threadIdx.x - member * lanes) * kChannels),
+        column(group * plan.columns + local_column),
         p_(p),
+        plan_(plan),
         first_(part * members),
-        step_(plan.step),
-        last_(pinned(member < members ? min(p.channels - channel, kChannels) : 0)) {}
+        last_(pinned(member < members ? min(int(plan.rows.length) - column, kChannels) : 0)) {}
 
-  DEVICE int items() const { return step_.quotient_up(max(int(p_.batch) - first_, 0)); }
+  DEVICE int64_t offset_in(const View&) const { return column; }
+
+  // The group's channel that one of this thread's columns belongs to.
+  DEVICE int local_channel(int i) const {
+    const int own = local_column + i;
+    if (plan_.rows.copies == 1) return own;
+    if (plan_.rows.are_planes) return plan_.copies.quotient(own);
+    return own - small_quotient(own, plan_.channels) * plan_.channels;
+  }
+
+  DEVICE int items() const {
+    return plan_.step.quotient_up(max(int(plan_.rows.count) - first_, 0));
+  }
 
   DEVICE Chunk operator[](int item) const {
-    const int pixel = first_ + member + item * step_.value;
-    const int last = pixel < int(p_.batch) ? last_ : 0;
-    return {unsigned(pixel),
-            0,
-            0,
-            last,
-            int64_t(uint64_t(unsigned(pixel)) * ((p_.channels + 7u) & ~7u)) + channel,
+    const int row = first_ + member + item * plan_.step.value;
+    const int last = row < int(plan_.rows.count) ? last_ : 0;
+    return {unsigned(row), 0, 0, last, int64_t(uint64_t(unsigned(row)) * mask_pitch()) + column,
             last > 0};
   }
 
   // The bytes of the mask that follow the group's chunks, and belong to none.
   DEVICE Gap gap_in_mask() const {
-    const int64_t used = p_.batch * p_.mask_pitch();
-    return {used, channel == 0 ? p_.mask_bytes() : used};
+    const int64_t used = plan_.rows.count * (mask_pitch() / 8);
+    return {used, column == 0 ? p_.mask_bytes() : used};
   }
 
  private:
+  DEVICE unsigned mask_pitch() const { return (unsigned(plan_.rows.length) + 7) & ~7u; }  // bits
+
   const Problem& p_;
-  const int first_;
-  const Divisor& step_;
-  const int last_;
+  const Plan& plan_;
+  const int first_, last_;
 };
 
 // Channels-first. The block walks one channel's planes in chunks that are aligned in a dense
@@ -86,7 +96,7 @@ class PlaneChunks {
   static constexpr bool kAreWhole = kWhole;
   static constexpr int kChannels = 1;
 
-  const int local_channel = 0, channel;
+  const int channel;
 
   DEVICE PlaneChunks(const Problem& p, const Plan& plan, int group, int part)
       : channel(group),
@@ -96,6 +106,8 @@ class PlaneChunks {
         first_(part * blockDim.x),
         end_(p.batch * per_plane_.value) {}
 
+  DEVICE int64_t offset_in(const View& view) const { return channel * view.c; }
+  DEVICE int local_channel(int) const { return 0; }
   DEVICE int items() const { return step_.quotient_up(max(end_ - first_, 0)); }
 
   DEVICE Chunk operator[](int item) const {
@@ -132,8 +144,9 @@ class ChannelStream {
   using Chunk = ChunkOf<T, false>;
 
  public:
-  DEVICE ChannelStream(const View& view, int channel)
-      : view_(view), start_(view.at<T>(0, channel)) {
+  template <typename Chunks>
+  DEVICE ChannelStream(const View& view, const Chunks& chunks)
+      : view_(view), start_(static_cast<T*>(view.data) + chunks.offset_in(view)) {
     if (kWhole) start_ = reinterpret_cast<T*>(pinned(reinterpret_cast<uint64_t>(start_)));
   }
 

@@ -27,8 +27,8 @@ class FusedFlags {
   template <bool kBackward, typename Body>
   DEVICE void specialize(Body body) const {
     constexpr int kShortcut = Activation::relu | kMask | (kBackward ? kGradResidual : kResidual);
-    first_match<Activation::none, Activation::relu, Activation::relu6, Activation::silu, kShortcut>(
-        body);
+    first_match<Activation::none, Activation::relu, Activation::relu6, Activation::silu,
+                Activation::hardswish, kShortcut>(body);
   }
 
  private:

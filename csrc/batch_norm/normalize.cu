@@ -4,6 +4,8 @@
 // shared memory, meets the group's other blocks at a grid barrier, and applies the result, reading
 // again only what did not stay on chip. Where all channels are too much for the chip, the grid
 // takes the groups in rounds.
+#include <cooperative_groups.h>
+
 #include "batch_norm/passes.cuh"
 #include "common/cuda/launch.cuh"
 #include "common/host/switches.h"
@@ -69,7 +71,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
       if (in_charge) scratch.coefficients()[threadIdx.x] = own;
       __syncthreads();
       UNROLL for (int i = 0; i < Chunks::kChannels; ++i) {
-        passes.coefficients[i] = scratch.coefficients()[chunks.local_channel + i];
+        passes.coefficients[i] = scratch.coefficients()[chunks.local_channel(i)];
       }
     };
 
@@ -82,9 +84,9 @@ __global__ void __launch_bounds__(kMostThreads, 1)
       sums = passes.sum_threads(scratch);
       if (plan.parts > 1 && in_charge) p.workspace[int64_t(part) * p.channels + own_channel] = sums;
       if (!phases.finishes) return;
-      if (plan.parts > 1) sync_grid();
+      if (plan.parts > 1) cooperative_groups::this_grid().sync();
     }
-    if (plan.parts > 1 && p.reduces()) sums = scratch.sum_parts(p, plan, group * plan.channels);
+    if (plan.parts > 1 && p.reduces()) sums = scratch.sum_parts(p, group * plan.channels);
 
     Coefficients<Acc<T>> own{};
     if (in_charge) {
@@ -113,14 +115,14 @@ __global__ void finish_channels(const __grid_constant__ Problem p) {
 
 __global__ void count_batch(int64_t* counter) { ++*counter; }
 
-bool has_whole_chunks(const Problem& p) {
+bool has_whole_chunks(const Problem& p, const Plan& plan) {
   const auto fits = [&](int64_t elements) {
     return elements * size_of(p.dtype) % kChunkBytes == 0;
   };
-  return fits(p.channels_last() ? p.channels : p.plane) &&
+  return fits(plan.channels_last ? plan.rows.length : p.plane) &&
          std::ranges::all_of(p.images(), [&](const View& view) {
            return is_aligned(view.data, kChunkBytes) && fits(view.n) && view.n < (1 << 28) &&
-                  (p.channels_last() || fits(view.c));
+                  (plan.channels_last || fits(view.c));
          });
 }
 
@@ -141,10 +143,16 @@ void launch_phases(const Problem& p, Plan plan, const Device& device) {
   launch<kKernel>(device, grid, p, plan, Phases{false, true});
 }
 
-void run_large(const Problem& p, const Plan& plan, const Device& device) {
+void run_large(Problem p, const Plan& plan, const Device& device) {
+  if (!plan.rows.are_planes) {
+    for (View* view :
+         {&p.input, &p.residual, &p.output, &p.grad_output, &p.grad_input, &p.grad_residual}) {
+      view->n *= plan.rows.copies;
+    }
+  }
   dispatch_dtype(p.dtype, [&]<typename T>(T) {
     dispatch_value<false, true>(plan.channels_last, [&]<typename Last>(Last) {
-      dispatch_value<false, true>(has_whole_chunks(p), [&]<typename Whole>(Whole) {
+      dispatch_value<false, true>(has_whole_chunks(p, plan), [&]<typename Whole>(Whole) {
         constexpr bool kLast = Last::value, kWhole = Whole::value && sizeof(T) < 8;
         if (p.backward) return launch_phases<normalize<T, kLast, kWhole, true>>(p, plan, device);
         launch_phases<normalize<T, kLast, kWhole, false>>(p, plan, device);
@@ -166,7 +174,7 @@ void run_without_images(const Problem& p, const Device& device) {
 
 void run(const Problem& p, const Plan& plan, const Device& device) {
   if (p.reduces() || p.applies()) {
-    (plan.is_small ? run_small : run_large)(p, plan, device);
+    plan.is_small ? run_small(p, plan, device) : run_large(p, plan, device);
   } else {
     run_without_images(p, device);
   }

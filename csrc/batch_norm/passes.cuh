@@ -26,9 +26,9 @@ class Forward {
   DEVICE Forward(const Problem& p, const Chunks& chunks)
       : p_(p),
         chunks_(chunks),
-        input_(p.input, chunks.channel),
-        residual_(p.residual, chunks.channel),
-        output_(p.output, chunks.channel) {}
+        input_(p.input, chunks),
+        residual_(p.residual, chunks),
+        output_(p.output, chunks) {}
 
   DEVICE void fetch_for_reduce(FusedFlags, int item, char* slot) const {
     input_.fetch(chunks_[item], slot);
@@ -136,11 +136,11 @@ class Backward {
   DEVICE Backward(const Problem& p, const Chunks& chunks)
       : p_(p),
         chunks_(chunks),
-        input_(p.input, chunks.channel),
-        grad_output_(p.grad_output, chunks.channel),
-        residual_(p.residual, chunks.channel),
-        grad_input_(p.grad_input, chunks.channel),
-        grad_residual_(p.grad_residual, chunks.channel) {}
+        input_(p.input, chunks),
+        grad_output_(p.grad_output, chunks),
+        residual_(p.residual, chunks),
+        grad_input_(p.grad_input, chunks),
+        grad_residual_(p.grad_residual, chunks) {}
 
   DEVICE void fetch_for_reduce(FusedFlags flags, int item, char* slot) const {
     const Chunk chunk = chunks_[item];

@@ -1,7 +1,9 @@
 #include "batch_norm/plan.h"
 
 #include <array>
+#include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "common/host/json.h"
 #include "common/host/memo.h"
@@ -12,22 +14,51 @@ namespace torch_ext::batch_norm {
 namespace {
 
 // The cost model's unit is the time in which a multiprocessor moves one byte while all are busy.
-constexpr double kRoundCost = 35e3;    // filling the pipeline
-constexpr double kThreadCost = 40;     // reducing within a block
-constexpr double kBarrierCost = 30e3;  // and then across blocks
-constexpr double kRestartCost = 80e3;  // draining the pipeline before a further round
-constexpr double kFastestShare = 1.6;  // of a multiprocessor's usual bandwidth, when others idle
-constexpr double kLightPace = 1.3;     // of threads with little to do, unless the tensor is large
-constexpr double kL2Share = 150e3;     // bytes a multiprocessor finds there in the second pass
-constexpr double kL2Cost = 0.15;
+TORCH_EXT_COST("batch_norm", kRoundCost, 35e3);    // filling the pipeline
+TORCH_EXT_COST("batch_norm", kThreadCost, 40);     // reducing within a block
+TORCH_EXT_COST("batch_norm", kBarrierCost, 30e3);  // and then across blocks
+TORCH_EXT_COST("batch_norm", kRestartCost, 80e3);  // draining the pipeline before a further round
+// Of a multiprocessor's usual bandwidth, when others idle.
+TORCH_EXT_COST("batch_norm", kFastestShare, 1.6);
+// Of threads with little to do, unless the tensor is large.
+TORCH_EXT_COST("batch_norm", kLightPace, 1.3);
+// Bytes that a multiprocessor finds there in the second pass.
+TORCH_EXT_COST("batch_norm", kL2Share, 150e3);
+TORCH_EXT_COST("batch_norm", kL2Cost, 0.15);
 
 // Memory moves a piece of n bytes as if it had this many more. Pieces that are whole cache lines,
 // or whose neighbours other blocks read at the same time, cost a fraction of that.
-constexpr double kPieceCost = 32;
-constexpr double kWholeLineShare = 0.25;
-constexpr double kSameRoundShare = 0.7;
+TORCH_EXT_COST("batch_norm", kPieceCost, 32);
+TORCH_EXT_COST("batch_norm", kWholeLineShare, 0.25);
+TORCH_EXT_COST("batch_norm", kSameRoundShare, 0.7);
+
+// A grid with a barrier starts only when all its blocks can. It leaves this many multiprocessors,
+// or it would wait for the end of an all-reduce that holds them.
+constexpr int kSpared = 16;
 
 constexpr int kRegisters = 128;
+constexpr int kLargestFoldedPlane = 400, kFewestFoldedImages = 16;
+constexpr int kFewestFoldedPlanes = 8;  // in a group, which then starts on a byte of the mask
+constexpr int kMostBytesAThread = 3 * kInFlight * kChunkBytes + 96;  // its slots and its scratch
+
+// Empty for planes that a block walks along.
+Rows rows_of(const Problem& p, const DeviceLimits& limits) {
+  const int width = kChunkBytes / size_of(p.dtype), pixels = width / std::gcd(width, p.channels);
+  const auto is_dense = [&](const View& view) {
+    return !view || (p.channels_last() ? view.n == p.channels : view.c == p.plane);
+  };
+  const auto folds_with = [&](int64_t threads) {
+    return threads <= kMostThreads && width > 2 && std::ranges::all_of(p.images(), is_dense) &&
+           int64_t(std::bit_ceil(uint64_t(threads))) * kMostBytesAThread <= limits.shared_per_block;
+  };
+  if (!p.channels_last()) {
+    if (!folds_planes(p) || !folds_with(kFewestFoldedPlanes * p.plane / width)) return {};
+    return {p.batch, p.channels * p.plane, int(p.plane), true};
+  }
+  // Backward's gradient may not be dense where forward's tensors were, which a mask would show.
+  if (p.mask || p.batch % pixels != 0 || !folds_with(p.channels)) return {p.batch, p.channels};
+  return {p.batch / pixels, pixels * p.channels, pixels};
+}
 
 // Bytes that each pass moves for one chunk of the input.
 struct Traffic {
@@ -51,6 +82,7 @@ struct Traffic {
 struct SearchKey {
   int64_t batch, plane;
   int channels;
+  Rows rows;
   DType dtype;
   bool reduces;
   Traffic traffic;
@@ -58,7 +90,7 @@ struct SearchKey {
   int64_t choice;
 
   auto operator<=>(const SearchKey&) const = default;
-  bool channels_last() const { return plane == 1; }
+  bool channels_last() const { return rows.length > 0; }
 };
 
 class Search {
@@ -69,6 +101,14 @@ class Search {
   Plan chosen() {
     if (!p_.channels_last()) {
       try_groups_of(1);
+      return best_.chosen();
+    }
+    if (p_.rows.copies > 1) {
+      for (int channels = kFewestFoldedPlanes; p_.rows.are_planes && channels <= 128;
+           channels *= 2) {
+        try_groups_of(channels);
+      }
+      if (!p_.rows.are_planes) try_groups_of(p_.channels);
       return best_.chosen();
     }
     // A group starts on a byte of the mask, and is best a whole number of sectors.
@@ -83,11 +123,13 @@ class Search {
  private:
   void try_groups_of(int channels) {
     const int groups = ceil_div(p_.channels, channels), processors = p_.limits.multiprocessors;
-    for (int threads = kMostThreads; threads >= std::max(channels, 64); threads /= 2) {
+    const int sharing = processors - (p_.reduces ? std::min(kSpared, processors / 6) : 0);
+    const int fewest = std::max({channels, channels * p_.rows.copies / width_, 64});
+    for (int threads = kMostThreads; threads >= fewest; threads /= 2) {
       consider(channels, threads, 1, groups);
       for (int rounds = 1; rounds <= std::min(groups, 64); ++rounds) {
         const int at_once = ceil_div(groups, rounds);
-        if (2 * at_once <= processors) consider(channels, threads, processors / at_once, at_once);
+        if (2 * at_once <= sharing) consider(channels, threads, sharing / at_once, at_once);
       }
       if (!p_.reduces) consider(channels, threads, ceil_div(32 * processors, groups), groups);
     }
@@ -101,7 +143,10 @@ class Search {
               .parts = parts,
               .threads = threads,
               .groups_per_round = Divisor(groups_per_round),
-              .slot_bytes = threads * p_.traffic.staged};
+              .slot_bytes = threads * p_.traffic.staged,
+              .rows = p_.rows,
+              .columns = channels * p_.rows.copies,
+              .copies = Divisor(p_.rows.copies)};
     if (groups_per_round < plan.groups && !p_.reduces) return;
 
     // A plane off the 16-byte grid can touch one chunk more.
@@ -109,10 +154,11 @@ class Search {
     plan.chunks_per_plane = Divisor(std::max<int64_t>(ceil_div(p_.plane + ragged, width_), 1));
 
     // Four pixels of whole sectors are whole cache lines, which keeps each warp's accesses aligned.
-    const int members = plan.channels_last ? threads / (channels / width_) : threads;
-    plan.members = members < 8 ? members : members / 4 * 4;
+    const int members = plan.channels_last ? threads / (plan.columns / width_) : threads;
+    plan.members = members < 8 || p_.rows.copies > 1 ? members : members / 4 * 4;
     plan.step = Divisor(parts * plan.members);
-    const int64_t steps = plan.channels_last ? p_.batch : p_.batch * plan.chunks_per_plane.value;
+    const int64_t steps =
+        plan.channels_last ? p_.rows.count : p_.batch * plan.chunks_per_plane.value;
     const int64_t items = std::max<int64_t>(ceil_div(steps, plan.step.value), 1);
 
     // Scratch holds two numbers for each of a thread's channels, or later a thread's Sums; and
@@ -143,15 +189,16 @@ class Search {
     double bytes =
         double(items) * plan.threads * p_.traffic.once + spilled - from_l2 * (1 - kL2Cost);
     if (plan.channels_last && plan.groups > 1) {
-      const int piece = plan.channels * size_of(p_.dtype);
-      const bool has_whole_lines = (piece | p_.channels * size_of(p_.dtype)) % 128 == 0;
-      const bool shares_round =
-          plan.parts > 1 && plan.groups_per_round.value == plan.groups && p_.channels % width_ == 0;
-      bytes *= 1 + kPieceCost / piece * (has_whole_lines ? kWholeLineShare : 1) *
-                       (shares_round ? kSameRoundShare : 1);
+      const int piece = plan.columns * size_of(p_.dtype);
+      const bool has_whole_lines = (piece | p_.rows.length * size_of(p_.dtype)) % 128 == 0;
+      const bool shares_round = plan.parts > 1 && plan.groups_per_round.value == plan.groups &&
+                                p_.rows.length % width_ == 0;
+      bytes *= 1 + kPieceCost / piece * (has_whole_lines ? kWholeLineShare.value : 1) *
+                       (shares_round ? kSameRoundShare.value : 1);
     }
     const int rounds = ceil_div(plan.groups, plan.groups_per_round.value);
-    const double pace = p_.traffic.is_light && rounds * items <= 5 * plan.slots ? kLightPace : 1;
+    const double pace =
+        p_.traffic.is_light && rounds * items <= 5 * plan.slots ? kLightPace.value : 1;
     const double share = std::min(double(processors) * in_turn / blocks,
                                   pace * kFastestShare * together * plan.threads / kMostThreads);
     const double partials = p_.reduces ? double(plan.parts) * plan.channels * sizeof(Sums) : 0;
@@ -237,12 +284,19 @@ Plan plan_cpu(const Problem& p) {
 
 }  // namespace
 
+bool folds_planes(const Problem& p) {
+  const int bytes = size_of(p.dtype);
+  return p.plane > 1 && p.plane * bytes % kChunkBytes != 0 && bytes < 8 &&
+         p.plane * bytes <= 2 * kLargestFoldedPlane && p.channels * p.plane % 8 == 0 &&
+         p.channels * p.plane < 1 << 28 && p.batch >= kFewestFoldedImages;
+}
+
 Plan make_plan(const Problem& p, const DeviceLimits& limits, int64_t choice) {
   if (const Plan plan = limits.is_gpu() ? plan_small(p, limits) : Plan{}; plan.groups > 0) {
     if (choice-- <= 0) return plan;
   }
-  const SearchKey key{p.batch,     p.plane,    p.channels, p.dtype,
-                      p.reduces(), Traffic(p), limits,     choice};
+  const SearchKey key{p.batch,    p.plane, p.channels, rows_of(p, limits), p.dtype, p.reduces(),
+                      Traffic(p), limits,  choice};
   Plan plan = limits.is_gpu() ? memoized<search>(key) : plan_cpu(p);
   if (plan.groups == 0) {
     fail("batch_norm", "expected 48 KB of shared memory or more, got ", limits.shared_per_block);
@@ -254,7 +308,11 @@ Plan make_plan(const Problem& p, const DeviceLimits& limits, int64_t choice) {
 }
 
 const char* name_of(const Plan& plan) {
-  return !plan.on_gpu ? "cpu" : plan.is_small ? "small" : plan.channels_last ? "pixels" : "planes";
+  return !plan.on_gpu           ? "cpu"
+         : plan.is_small        ? "small"
+         : plan.rows.copies > 1 ? "folded"
+         : plan.channels_last   ? "pixels"
+                                : "planes";
 }
 
 std::string to_json(const Plan& plan) {

@@ -18,6 +18,19 @@ constexpr int kMostHeldValues = 16, kMostHeldChannels = 16;
 // The most adjacent elements that a CPU task works on at once.
 constexpr int kStripElements = 512;
 
+// Pixels or planes that are off the 16-byte grid are taken several at a time, as rows that are on
+// it: a few pixels, or all the planes of an image. Each channel then has `copies` columns of a row.
+struct Rows {
+  int64_t count = 0, length = 0;
+  int copies = 1;
+  bool are_planes = false;  // so that a channel's columns are adjacent
+
+  auto operator<=>(const Rows&) const = default;
+};
+
+// Whether its planes are taken as rows, if they follow one another. The mask's order depends on it.
+bool folds_planes(const Problem& problem);
+
 // Channels are cut into groups, and each group's values into parts: one for each block or task.
 struct Plan {
   bool on_gpu = false, channels_last = false, is_small = false;
@@ -31,6 +44,11 @@ struct Plan {
   int slots = 0;                 // chunks of each tensor that a thread keeps in shared memory
   int slot_bytes = 0, scratch_bytes = 0, shared_bytes = 0;
   Divisor chunks_per_plane, plane;
+
+  // Where a block walks down rows, which `channels_last` then says.
+  Rows rows;
+  int columns = 0;  // of a group
+  Divisor copies;
 };
 
 // On a GPU, a `choice` above 0 asks for a runner-up of the cost model.

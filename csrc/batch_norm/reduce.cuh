@@ -14,7 +14,8 @@ class Scratch {
   using Scalar = Acc<T>;
 
   DEVICE explicit Scratch(const Plan& plan)
-      : channels_(kChannelsLast ? plan.channels : 1),
+      : plan_(plan),
+        channels_(kChannelsLast ? plan.channels : 1),
         helpers_(kChannelsLast ? small_quotient(blockDim.x, channels_) : blockDim.x),
         helper_(kChannelsLast ? small_quotient(threadIdx.x, channels_) : threadIdx.x),
         channel_(threadIdx.x - helper_ * channels_) {}
@@ -42,12 +43,17 @@ class Scratch {
         Own::from(first + i).store(firsts + threadIdx.x * kOwn + i);
         Own::from(second + i).store(seconds + threadIdx.x * kOwn + i);
       }
-      if (kMeasures && chunks.local_channel == 0) counts()[chunks.member] = count;
+      if (kMeasures && chunks.local_column == 0) counts()[chunks.member] = count;
       __syncthreads();
+      const bool are_adjacent = plan_.rows.are_planes;
+      const int own_column = are_adjacent ? channel_ * plan_.copies.value : channel_;
       in_batches<kOwn>(
-          helper_, helper_ < helpers_ ? chunks.members : 0, helpers_,
-          [&](int member) {
-            const int entry = member * channels_ + channel_;
+          helper_, helper_ < helpers_ ? chunks.members * plan_.copies.value : 0, helpers_,
+          [&](int index) {
+            const int member = plan_.copies.quotient(index),
+                      copy = index - member * plan_.copies.value;
+            const int entry =
+                member * plan_.columns + own_column + copy * (are_adjacent ? 1 : channels_);
             return Entry{kMeasures ? counts()[member] : 0, firsts[entry], seconds[entry]};
           },
           [&](const Entry& one) { add(one.count, one.first, one.second); });
@@ -58,13 +64,13 @@ class Scratch {
     return sum_helpers(kMeasures ? sums_about(pivots()[channel_], own) : Sums{own.sum, own.sum_sq});
   }
 
-  DEVICE Sums sum_parts(const Problem& p, const Plan& plan, int first_channel) const {
+  DEVICE Sums sum_parts(const Problem& p, int first_channel) const {
     constexpr int kUsualParts = 9;  // for each helper
     const bool helps = helper_ < helpers_ && first_channel + channel_ < p.channels;
     const Sums* const own = p.workspace + first_channel + channel_;
     Sums sums{};
     in_batches<kChannelsLast ? kUsualParts : 1>(
-        helper_, helps ? plan.parts : 0, helpers_,
+        helper_, helps ? plan_.parts : 0, helpers_,
         [&](int part) { return *stepped(own, p.channels * sizeof(Sums), part); },
         [&](const Sums& one) { sums += one; });
     return sum_helpers(sums);
@@ -94,6 +100,8 @@ class Scratch {
     }
     return sums;
   }
+
+  const Plan& plan_;
 
   // All threads help: those of a channel take turns over its entries.
   const int channels_, helpers_, helper_, channel_;

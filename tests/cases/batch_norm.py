@@ -65,8 +65,20 @@ CASES = [
     ],
     *[  # whole chunks in either layout, for which a GPU has a loop for each of these
         norm((5, 16, 8, 9), activation=a, adds=adds)
-        for a, adds in [(None, False), ("relu", False), ("relu6", False), ("relu", True)]
+        for a, adds in [
+            (None, False),
+            ("relu", False),
+            ("relu6", False),
+            ("relu", True),
+            ("hardswish", False),
+        ]
     ],
+    *[  # taken as rows of several planes or pixels
+        norm(shape, activation="relu", adds=adds)
+        for shape in [(17, 24, 7, 7), (16, 10, 14, 14), (16, 57, 3, 4), (40, 8, 19, 19)]
+        for adds in (False, True)
+    ],
+    norm((16, 24, 5, 5), training=False, activation="silu"),
     *[norm((3, 12, 6, 6), False, activation=a, adds=True) for a in (None, "relu6")],
     norm((3, 4, 6, 6), activation="leaky_relu", negative_slope=-0.5, adds=True),
     norm((3, 4, 6, 6), affine=False, activation="relu"),

@@ -1,8 +1,6 @@
 // The instructions that CUDA C++ has no plain spelling for. All exist from sm_80 on.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include "common/cuda/numeric.cuh"
 #include "common/device.h"
 
@@ -129,14 +127,11 @@ DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2],
 #undef TORCH_EXT_MMA
 }
 
-// For kernels started by try_cooperative_launch.
-DEVICE void sync_grid() { cooperative_groups::this_grid().sync(); }
-
 // A barrier for a cluster of `blocks`, after which they see each other's writes. Before sm_90 a
-// cluster is one block.
+// cluster is one block. cooperative_groups.h would add seconds to every file's compilation.
 DEVICE void sync_cluster(int blocks) {
 #if __CUDA_ARCH__ >= 900
-  if (blocks > 1) return cooperative_groups::this_cluster().sync();
+  if (blocks > 1) return __cluster_barrier_arrive(), __cluster_barrier_wait();
 #endif
   __syncthreads();
 }
@@ -149,7 +144,7 @@ DEVICE Value cluster_sum(const Value& own, int blocks) {
     Value values[kLargestCluster] = {}, sum{};
     UNROLL for (int rank = 0; rank < kLargestCluster; ++rank) {
       if (rank < blocks) {
-        values[rank] = *cooperative_groups::this_cluster().map_shared_rank(&own, rank);
+        values[rank] = *static_cast<const Value*>(__cluster_map_shared_rank(&own, rank));
       }
     }
     UNROLL for (const Value& value : values) sum += value;
