@@ -20,6 +20,8 @@ LAYERS: dict[str, list[Layer]] = {
         ((8, 4096, 2048), 4, 1, 3, "silu"),  # Mamba, as transformers pads it
         ((8, 512, 4000), 3, 32, 32, None),  # Conv-TasNet
         ((256, 256, 100), 15, 1, 7, None),
+        ((128, 512, 75), 31, 1, 15, None),
+        ((16, 256, 3001), 5, 4, "causal", None),
     ],
 }
 
@@ -44,7 +46,9 @@ def make_row(group: str, layer: Layer, layout: str, device: str) -> harness.Row:
 
     def stock(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         if padding == "causal":
-            return F.conv1d(x, weight, bias, 1, k - 1, 1, channels)[..., :length]
+            return F.conv1d(x, weight, bias, 1, (k - 1) * dilation, dilation, channels)[
+                ..., :length
+            ]
         y = F.conv1d(x, weight, bias, 1, padding, dilation, channels)
         return getattr(F, activation)(y) if activation else y
 

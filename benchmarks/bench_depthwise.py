@@ -38,10 +38,21 @@ NEIGHBOURS: list[Layer] = [
     ((64, 128, 56, 56), 7, 2),
     ((1, 384, 14, 14), 7, 1),
 ]
-UNTUNED: list[Layer] = [
+ODD_CHANNELS: list[Layer] = [
     ((64, 57, 28, 28), 3, 1),
-    ((64, 128, 28, 28), 4, 1),
-    ((64, 128, 28, 28), 9, 2),
+    ((128, 135, 42, 42), 5, 1),
+    ((128, 27, 56, 56), 3, 2),
+]
+UNTUNED: list[Layer] = [((64, 128, 28, 28), 4, 1), ((64, 128, 28, 28), 9, 2)]
+WIDE_STRIDES: list[Layer] = [
+    ((64, 96, 56, 56), 7, 4),
+    ((64, 128, 57, 57), 3, 3),
+    ((32, 64, 56, 56), 9, 8),
+]
+MULTIPLIED: list[Layer] = [
+    ((64, 64, 56, 56), 3, 1),
+    ((64, 96, 56, 56), 7, 2),
+    ((128, 128, 14, 14), 3, 2),
 ]
 
 
@@ -56,10 +67,11 @@ def make_row(group: str, layer: Layer, dtype: torch.dtype, layout: str, device: 
         batch = min(batch, 16, max(1, 20_000_000 // (channels * math.prod(size))))
         channels = min(channels, 20_000_000 // math.prod(size) // 32 * 32)
     shape = (batch, channels, *size)
-    outputs = batch * channels * math.prod((s + k // 2 * 2 - k) // stride + 1 for s in size)
+    filters = channels * (2 if "multiplier" in group else 1)
+    outputs = batch * filters * math.prod((s + k // 2 * 2 - k) // stride + 1 for s in size)
 
     def make_arguments() -> list[Tensor]:
-        weight = torch.randn(channels, 1, k, k, dtype=dtype, device=device) / k
+        weight = torch.randn(filters, 1, k, k, dtype=dtype, device=device) / k
         return [harness.random_image(shape, dtype, layout, device), weight.requires_grad_()]
 
     def details(x: Tensor, weight: Tensor) -> report.Record:
@@ -84,6 +96,11 @@ def rows(device: str) -> Iterator[harness.Row]:
         groups = [(f"{layer[1]}x{layer[1]}", [layer], bf16) for layer in MODEL_LAYERS]
         groups += [("fp16", IN_OTHER_DTYPES, fp16), ("fp32", IN_OTHER_DTYPES, fp32)]
         groups += [("neighbours", NEIGHBOURS, bf16), ("untuned", UNTUNED, bf16)]
+        groups += [
+            ("odd channels", ODD_CHANNELS, bf16),
+            ("strides of 3 or more", WIDE_STRIDES, bf16),
+        ]
+        groups += [("a multiplier of 2", MULTIPLIED, bf16)]
     else:
         groups = [("fp32", MODEL_LAYERS, fp32), ("bf16", IN_OTHER_DTYPES, bf16)]
     for layout in ("last", "first"):

@@ -97,13 +97,14 @@ def test_sizes_that_fill_the_gpu(k, padding, layout):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("layout", DENSE)
-def test_over_two_billion_elements(layout):
+@pytest.mark.parametrize("k, dilation", [(4, 1), (9, 1), (3, 4)])
+def test_over_two_billion_elements(k, dilation, layout):
     order = (0, 1, 2) if layout == "contiguous" else (0, 2, 1)
     x = torch.empty_permuted((33, 64, 2**20), order, dtype=torch.half, device="cuda")
-    weight = torch.randn(64, 1, 4, dtype=torch.half, device="cuda")
-    y = depthwise_conv1d(x.normal_().requires_grad_(), weight, padding="causal")
+    weight = torch.randn(64, 1, k, dtype=torch.half, device="cuda")
+    y = depthwise_conv1d(x.normal_().requires_grad_(), weight, None, 1, "causal", dilation)
     tail = x[-1:].detach().float().contiguous().requires_grad_()
-    exact = F.conv1d(F.pad(tail, (3, 0)), weight.float(), groups=64)
+    exact = F.conv1d(F.pad(tail, ((k - 1) * dilation, 0)), weight.float(), None, 1, 0, dilation, 64)
     assert_close(y[-1:], exact)
     found, expected = torch.autograd.grad([y, exact], [x, tail], [y, y[-1:].float()])
     assert_close(found[-1:], expected)

@@ -101,8 +101,8 @@ def test_plans():
 (1, 11) dilation 1 torch.float32: direct_stride1, direct_stride1
 (3, 3) dilation 6 torch.bfloat16: direct_stride1, direct_stride1
 (3, 3) dilation 6 torch.float32: direct_stride1, direct_stride1
-(4,) dilation 1 torch.bfloat16: conv1d_fma, direct_stride1
-(4,) dilation 1 torch.float32: conv1d_fma, direct_stride1
-(31,) dilation 1 torch.bfloat16: conv1d_mma, direct_stride1
-(31,) dilation 1 torch.float32: conv1d_fma, direct_stride1""",
+(4,) dilation 1 torch.bfloat16: conv1d_fma, conv1d_stream
+(4,) dilation 1 torch.float32: conv1d_fma, conv1d_stream
+(31,) dilation 1 torch.bfloat16: conv1d_mma, conv1d_mosaic_mma
+(31,) dilation 1 torch.float32: conv1d_fma, conv1d_stream""",
     )

@@ -115,7 +115,7 @@ def test_plans():
 (1, 24, 56, 56) stride 3136: direct_square 312x8, small 192x4
 (1, 24, 56, 56) stride 1: direct_square 392x8, small 48x8
 (8, 57, 28, 28) stride 784: nchw_mma 456x4, small 114x16
-(8, 57, 28, 28) stride 1: direct_square 528x8, small 64x16
+(8, 57, 28, 28) stride 1: direct_walk 448x4, small 64x16
 (64, 57, 28, 28) stride 784: nchw_mma 627x4, planes 114x16
-(64, 57, 28, 28) stride 1: direct_square 528x8, pixels 132x16""",
+(64, 57, 28, 28) stride 1: direct_walk 896x4, folded 116x16""",
     )

@@ -1,7 +1,7 @@
 // The convolution by its definition, for any filter and any strides.
 #pragma once
 
-#include "common/cuda/numeric.cuh"
+#include "common/cuda/element.cuh"
 #include "depthwise/problem.h"
 
 #include "common/activation.h"
@@ -20,6 +20,12 @@ DEVICE Acc<T> bias_at(const Problem& p, int channel) {
   return rounded<T>(load_parameter<T>(p.bias, channel * p.bias.n));
 }
 
+// For a thread that reads a whole filter, to which one branch costs less than RawParameter does.
+template <typename T, typename Body>
+DEVICE void with_weight_type(const Problem& p, Body body) {
+  sizeof(T) == 2 && p.weight.dtype == DType::float32 ? body(Acc<T>{}) : body(T{});
+}
+
 // The entry after a filter's last tap is the bias.
 template <typename T>
 DEVICE void store_parameter_gradient(const Problem& p, int channel, int entry, int width,
@@ -35,9 +41,25 @@ struct TapRange {
   int origin, first, last;
 
   DEVICE TapRange(const Axis& axis, int output) : origin(output * axis.stride - axis.pad) {
-    first = origin < 0 ? ceil_div(-origin, axis.dilation) : 0;
-    last = min(axis.filter, ceil_div(max(axis.input - origin, 0), axis.dilation));
+    first = max(-origin, 0), last = max(axis.input - origin, 0);
+    if (axis.dilation > 1)
+      first = ceil_div(first, axis.dilation), last = ceil_div(last, axis.dilation);
+    last = min(last, axis.filter);
   }
+};
+
+// The same element of kCount images, of which `count` are there. Making it only starts the loads.
+template <typename T, int kCount>
+class Images {
+ public:
+  DEVICE Images(const T* first, int64_t stride, int count) {
+    UNROLL for (int i = 0; i < kCount; ++i, first += stride) raw_[i].load(first, i < count);
+  }
+
+  DEVICE Acc<T> operator[](int i) const { return raw_[i].value(); }
+
+ private:
+  Element<T> raw_[kCount];
 };
 
 // Writes one output element in each of up to kImages images.
@@ -45,17 +67,18 @@ template <typename T, int kImages>
 DEVICE void write_output(const Problem& p, int image, int channel, int row, int column) {
   const TapRange rows(p.h, row), columns(p.w, column);
   const int64_t step = p.w.dilation * p.input.w;
+  const T* const plane = p.input.at<T>(image, p.multiplier == 1 ? channel : channel / p.multiplier);
   Acc<T> sums[kImages];
-  UNROLL for (int i = 0; i < kImages; ++i) sums[i] = bias_at<T>(p, channel);
+  const Acc<T> bias = bias_at<T>(p, channel);
+  UNROLL for (Acc<T>& sum : sums) sum = bias;
   for (int r = rows.first; r < rows.last; ++r) {
-    const T* x = p.input.at<T>(image, channel / p.multiplier, rows.origin + r * p.h.dilation,
-                               columns.origin + columns.first * p.w.dilation);
-#pragma unroll 4
+    const T* x = plane + p.input.offset(0, 0, rows.origin + r * p.h.dilation,
+                                        columns.origin + columns.first * p.w.dilation);
+#pragma unroll 2
     for (int s = columns.first; s < columns.last; ++s, x += step) {
+      const Images<T, kImages> values(x, p.input.n, p.batch - image);
       const Acc<T> weight = weight_at<T>(p, channel, r, s);
-      UNROLL for (int i = 0; i < kImages; ++i) {
-        if (image + i < p.batch) sums[i] += weight * widen(x[i * p.input.n]);
-      }
+      UNROLL for (int i = 0; i < kImages; ++i) sums[i] += weight * values[i];
     }
   }
   if (p.norms.after) {
@@ -74,6 +97,13 @@ struct Readers {
   int tap = 0, output = 0, count = 0, tap_step = 1, output_step;
 
   DEVICE Readers(const Axis& axis, int input) {
+    if (axis.dilation == 1) {
+      const unsigned start = input + axis.pad;
+      output = min(start / axis.stride, axis.output - 1), tap = start - output * axis.stride;
+      tap_step = axis.stride, output_step = 1;
+      count = tap < axis.filter ? min(unsigned(axis.filter - 1 - tap) / tap_step, output) + 1 : 0;
+      return;
+    }
     int divisor = axis.stride;
     for (int other = axis.dilation; other > 0;) {
       const int rest = divisor % other;
@@ -101,13 +131,12 @@ DEVICE void write_input_gradient(const Problem& p, int image, int channel, int r
     for (int r = 0; r < rows.count; ++r) {
       const T* dy =
           p.grad_output.at<T>(image, out, rows.output - r * rows.output_step, columns.output);
-#pragma unroll 4
+#pragma unroll 2
       for (int s = 0; s < columns.count; ++s, dy -= step) {
+        const Images<T, kImages> values(dy, p.grad_output.n, p.batch - image);
         const Acc<T> weight =
             weight_at<T>(p, out, rows.tap + r * rows.tap_step, columns.tap + s * columns.tap_step);
-        UNROLL for (int i = 0; i < kImages; ++i) {
-          if (image + i < p.batch) sums[i] += weight * widen(dy[i * p.grad_output.n]);
-        }
+        UNROLL for (int i = 0; i < kImages; ++i) sums[i] += weight * values[i];
       }
     }
   }

@@ -16,9 +16,13 @@ constexpr Family kGpuFamilies[] = {
     {plan_small_map, false},      // channels-last 5x5 and 7x7 on maps of up to 16x16
     {plan_nhwc, true},            // 3x3, 5x5 and 7x7 at stride 1 or 2
     {plan_nchw, true},            // likewise
-    {plan_direct_square, true},   // such filters where no staging suits the layout
+    {plan_direct_walk, true},     // likewise, where channels-last pixels are off the 4-byte grid
+    {plan_direct_square, true},   // such filters in any other layout
     {plan_causal, false},         // causal filters of up to four taps
     {plan_conv1d, true},          // contiguous sequences at stride 1
+    {plan_conv1d_stretch, true},  // short or dilated ones
+    {plan_conv1d_mosaic, true},   // channels-last sequences at stride 1, on tensor cores
+    {plan_conv1d_stream, true},   // the others
     {plan_toeplitz, true},        // large 16-bit filters at stride 1
     {plan_stride1, true},         // any other at stride 1
     {plan_generic, true}};
@@ -76,10 +80,23 @@ bool Plan::hosts_norms_of(const Problem& p) const {
 }
 
 const char* Plan::name() const {
-  constexpr const char* kNames[] = {
-      "cpu",           "direct_generic",     "nhwc_fma",     "nhwc_mma",       "nchw_fma",
-      "nchw_mma",      "conv1d_fma",         "conv1d_mma",   "direct_stride1", "toeplitz_mma",
-      "direct_square", "nhwc_small_map_mma", "conv1d_causal"};
+  constexpr const char* kNames[] = {"cpu",
+                                    "direct_generic",
+                                    "nhwc_fma",
+                                    "nhwc_mma",
+                                    "nchw_fma",
+                                    "nchw_mma",
+                                    "conv1d_fma",
+                                    "conv1d_mma",
+                                    "direct_stride1",
+                                    "toeplitz_mma",
+                                    "direct_square",
+                                    "nhwc_small_map_mma",
+                                    "conv1d_causal",
+                                    "conv1d_stretch",
+                                    "conv1d_stream",
+                                    "conv1d_mosaic_mma",
+                                    "direct_walk"};
   return kNames[int(kernel)];
 }
 

@@ -28,7 +28,11 @@ enum class Kernel : int {
   toeplitz_mma,
   direct_square,
   nhwc_small_map_mma,
-  conv1d_causal
+  conv1d_causal,
+  conv1d_stretch,
+  conv1d_stream,
+  conv1d_mosaic_mma,
+  direct_walk
 };
 
 // How a kernel is shown the problem.
@@ -89,7 +93,8 @@ Problem arranged(Problem problem, Arrangement arrangement);
 // Each family's planner, in its folder's plan.cpp.
 using Planner = Plan(const Problem& problem, const DeviceLimits& limits, int64_t choice);
 Planner plan_small_problem, plan_small_map, plan_nhwc, plan_nchw, plan_direct_square, plan_causal,
-    plan_conv1d, plan_toeplitz, plan_stride1, plan_generic, plan_cpu;
+    plan_conv1d, plan_conv1d_stretch, plan_conv1d_mosaic, plan_conv1d_stream, plan_direct_walk,
+    plan_toeplitz, plan_stride1, plan_generic, plan_cpu;
 
 constexpr int64_t kWorkspaceBudget = 15'000'000;
 int64_t partial_bytes(const Problem& problem);

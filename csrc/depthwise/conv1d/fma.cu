@@ -31,7 +31,7 @@ DEVICE void convolve(const T* elements, const float* filter, int taps, float bia
 template <typename T, int kTaps>
 __global__ void __launch_bounds__(kLineThreads)
     conv1d_fma_forward(const __grid_constant__ Problem p, const __grid_constant__ Conv1dPlan plan) {
-  constexpr int R = line_columns(sizeof(T));
+  constexpr int R = stretch_columns(sizeof(T));
   const LineTiles<T, false> tiles(p, plan);
   if (tiles.channel >= p.channels) return;
   const int own = threadIdx.x % kWarp * R;
@@ -57,7 +57,7 @@ template <typename T, int kTaps>
 __global__ void __launch_bounds__(kLineThreads)
     conv1d_fma_backward(const __grid_constant__ Problem p,
                         const __grid_constant__ Conv1dPlan plan) {
-  constexpr int R = line_columns(sizeof(T));
+  constexpr int R = stretch_columns(sizeof(T));
   const LineTiles<T, true> tiles(p, plan);
   if (tiles.channel >= p.channels) return;
   const int halo = p.w.filter - 1, own = threadIdx.x % kWarp * R, owned = plan.lines.length - own;

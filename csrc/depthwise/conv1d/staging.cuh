@@ -4,7 +4,7 @@
 // that no other warp touches. Tiles move as aligned 16-byte chunks wherever their line starts.
 #pragma once
 
-#include "common/cuda/ptx.cuh"
+#include "common/cuda/stretch.cuh"
 #include "depthwise/conv1d/tiling.h"
 #include "depthwise/definition.cuh"
 
@@ -28,7 +28,7 @@ struct Span {
         count(count),
         length(length) {}
 
-  DEVICE int skew() const { return reinterpret_cast<uintptr_t>(start) % 16 / sizeof(T); }
+  DEVICE int skew() const { return Stretch<T>{start}.skew(); }
 
   // Fills the buffer, with zeros beyond the span and the line.
   DEVICE void fetch(char* buffer) const {
@@ -53,16 +53,11 @@ struct Span {
   // Value i belongs at `position_of(i)` of the span.
   template <int kCount, typename PositionOf>
   DEVICE void write(char* buffer, const float (&values)[kCount], PositionOf position_of) const {
-    T* const elements = reinterpret_cast<T*>(buffer) + skew();
-    const int lane = threadIdx.x % kWarp, end = max(min(count, length - first), 0);
-    UNROLL for (int i = 0; i < kCount; ++i) elements[position_of(i)] = narrow<T>(values[i]);
+    const Stretch<T> stretch{start, max(min(count, length - first), 0)};
+    UNROLL for (int i = 0; i < kCount; ++i) stretch.in(buffer)[position_of(i)] =
+        narrow<T>(values[i]);
     __syncwarp();
-    const int head = min(-skew() & (kWidth - 1), end), chunks = (end - head) / kWidth;
-    UNROLL for (int turn = 0; turn < kTurns; ++turn) {
-      const int chunk = turn * kWarp + lane, i = head + chunk * kWidth;
-      if (chunk < chunks) store_chunk(start + i, Pack<T, kWidth>::load(elements + i));
-    }
-    if (const int i = lane < head ? lane : lane + chunks * kWidth; i < end) start[i] = elements[i];
+    stretch.store(buffer, threadIdx.x % kWarp, kWarp);
   }
 };
 

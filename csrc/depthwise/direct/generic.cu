@@ -9,39 +9,33 @@ namespace torch_ext::depthwise {
 namespace {
 
 struct Extent {
-  int channels, height, width;
+  Divisor channels, height, width;
 };
 
-// Takes the fastest-varying coordinate off a flat index.
-DEVICE int take(uint64_t& index, int size) {
-  const int coordinate = index % size;
-  index /= size;
-  return coordinate;
-}
-
-// A thread writes the same element of four images. Threads follow the target's order in memory.
+// A thread writes the same element of a few images. Threads follow the target's order in memory.
 template <typename T, bool kBackward>
 __global__ void __launch_bounds__(kGenericThreads)
     convolve(const __grid_constant__ Problem p, const Extent extent) {
-  uint64_t index = uint64_t(blockIdx.x) * kGenericThreads + threadIdx.x;
+  int64_t index = int64_t(blockIdx.x) * kGenericThreads + threadIdx.x;
   const bool channels_last = p.target().c < p.target().w;
-  int channel = channels_last ? take(index, extent.channels) : 0;
-  const int column = take(index, extent.width), row = take(index, extent.height);
-  if (!channels_last) channel = take(index, extent.channels);
+  int channel = channels_last ? extent.channels.take_digit(index) : 0;
+  const int column = extent.width.take_digit(index), row = extent.height.take_digit(index);
+  if (!channels_last) channel = extent.channels.take_digit(index);
   if (index * kGenericImages >= p.batch) return;
   write_target<T, kBackward, kGenericImages>(p, index * kGenericImages, channel, row, column);
 }
 
 // A block owns ten parameter gradients of `plan.channels` channels, over one split's share of the
-// output positions. Its threads cover the channels first and then positions.
+// output positions, each in a few images. Its threads cover the channels first and then positions.
 template <typename T>
 __global__ void __launch_bounds__(kGenericThreads)
-    correlate(const __grid_constant__ Problem p, const __grid_constant__ Schedule plan) {
-  uint64_t block = blockIdx.x;
+    correlate(const __grid_constant__ Problem p, const __grid_constant__ Schedule plan,
+              const Extent outputs) {
+  const int piece = blockIdx.x / plan.channel_groups, pieces = ceil_div(p.taps() + 1, kGenericSums);
   const int channel =
-      take(block, plan.channel_groups) * plan.channels + threadIdx.x % plan.channels;
-  const int first_tap = take(block, ceil_div(p.taps() + 1, kGenericSums)) * kGenericSums;
-  const int split = block, member = threadIdx.x / plan.channels;
+      blockIdx.x % plan.channel_groups * plan.channels + threadIdx.x % plan.channels;
+  const int first_tap = piece % pieces * kGenericSums;
+  const int split = piece / pieces, member = threadIdx.x / plan.channels;
   const int members = kGenericThreads / plan.channels;
   const bool exists = channel < p.out_channels();
 
@@ -54,19 +48,26 @@ __global__ void __launch_bounds__(kGenericThreads)
   }
 
   Acc<T> sums[kGenericSums] = {}, bias_sum = 0;
-  const Share<int64_t> share(int64_t(p.batch) * p.h.output * p.w.output, plan.splits, split);
+  const int input_channel = channel / p.multiplier;
+  const Share<int64_t> share(generic_positions(p), plan.splits, split);
   for (int64_t position = share.begin + member; exists && position < share.end;
        position += members) {
-    uint64_t image = position;
-    const int column = take(image, p.w.output), row = take(image, p.h.output);
-    const Acc<T> dy = widen(*p.grad_output.at<T>(image, channel, row, column));
-    const T* plane = p.input.at<T>(image, channel / p.multiplier);
-    bias_sum += dy;
+    using Some = Images<T, kCorrelatedImages>;
+    int64_t rest = position;
+    const int column = outputs.width.take_digit(rest), row = outputs.height.take_digit(rest);
+    const int image = rest * kCorrelatedImages, images = p.batch - image;
+    const Some dy(p.grad_output.at<T>(image, channel, row, column), p.grad_output.n, images);
+    const T* const plane = p.input.at<T>(image, input_channel);
     UNROLL for (int i = 0; i < kGenericSums; ++i) {
       const unsigned h = row * p.h.stride - p.h.pad + down[i];
       const unsigned w = column * p.w.stride - p.w.pad + right[i];
-      if (h < p.h.input && w < p.w.input) sums[i] += dy * widen(plane[p.input.offset(0, 0, h, w)]);
+      const bool is_inside = h < p.h.input && w < p.w.input;
+      const Some x(plane + p.input.offset(0, 0, h, w), p.input.n, is_inside ? images : 0);
+      Acc<T> sum = sums[i];
+      UNROLL for (int j = 0; j < kCorrelatedImages; ++j) sum += dy[j] * x[j];
+      sums[i] = is_inside ? sum : sums[i];
     }
+    UNROLL for (int j = 0; j < kCorrelatedImages; ++j) bias_sum += dy[j];
   }
 
   // Add across the block: within each warp, then through shared memory.
@@ -89,15 +90,17 @@ __global__ void __launch_bounds__(kGenericThreads)
 
 void run_direct_generic(const Problem& p, const Plan& chosen, const Device& device) {
   const auto& plan = chosen.as<Schedule>();
-  const Extent extent = p.backward ? Extent{p.channels, p.h.input, p.w.input}
-                                   : Extent{p.out_channels(), p.h.output, p.w.output};
-  const int64_t threads =
-      int64_t(ceil_div(p.batch, kGenericImages)) * extent.channels * extent.height * extent.width;
+  const Extent outputs{Divisor(p.out_channels()), Divisor(p.h.output), Divisor(p.w.output)};
+  const Extent extent =
+      p.backward ? Extent{Divisor(p.channels), Divisor(p.h.input), Divisor(p.w.input)} : outputs;
+  const int64_t threads = int64_t(ceil_div(p.batch, kGenericImages)) * extent.channels.value *
+                          extent.height.value * extent.width.value;
   const Grid grid{p.target() ? ceil_div(threads, kGenericThreads) : 0, kGenericThreads};
   dispatch_dtype(p.dtype, [&]<typename T>(T) {
     if (!p.backward) return launch<convolve<T, false>>(device, grid, p, extent);
     launch<convolve<T, true>>(device, grid, p, extent);
-    launch<correlate<T>>(device, {plan.blocks, kGenericThreads, plan.shared_bytes}, p, plan);
+    launch<correlate<T>>(device, {plan.blocks, kGenericThreads, plan.shared_bytes}, p, plan,
+                         outputs);
   });
 }
 

@@ -5,11 +5,13 @@
 #include "common/host/switches.h"
 #include "depthwise/direct/tiling.h"
 #include "depthwise/stride1.h"
+#include "depthwise/walk/plan.h"
 
 namespace torch_ext::depthwise {
 namespace {
 
 constexpr int kStride1Waves = 3;
+constexpr int kTallestBand = 32;
 
 // Up to these numbers of results, and of their taps, staging costs more to set up than it saves.
 constexpr double kSmallForward = 320e3, kSmallBackward = 220e3, kSmallProducts = 5e6;
@@ -102,6 +104,44 @@ Plan plan_small_problem(const Problem& p, const DeviceLimits& limits, int64_t) {
   return plan.is_small && !is_on(Switch::no_small_kernels) ? Plan(plan) : Plan();
 }
 
+Plan plan_direct_walk(const Problem& p, const DeviceLimits& limits, int64_t) {
+  const auto fits = [](const View& view) { return view.w < 1 << 28; };
+  if (!has_tuned_filter(p) || size_of(p.dtype) != 2 || !has_adjacent_channels(p) ||
+      !all_images(p, fits)) {
+    return {};
+  }
+  const Walk walk(WalkKey::of(p, limits, 0));
+  const int strips = ceil_div(walk.width, kWalkInputs / walk.stride);
+  if (double(p.batch) * strips * walk.height >= 1 << 30) return {};
+  WalkPlan plan{{.kernel = Kernel::direct_walk, .threads = kWalkThreads, .stages = 1},
+                walk.source,
+                walk.target,
+                walk.height};
+  plan.channel_groups = ceil_div(p.channels, kWalkThreads / 2);
+  plan.channels = ceil_div(p.channels, plan.channel_groups);
+  plan.shared_bytes = p.backward * kWalkThreads * parked_pitch(1, walk.filter) * 4;
+
+  // One wave of blocks, with the height of band that leaves each the fewest steps.
+  const int resident = (walk.filter == 3   ? (p.backward ? 4 : 7)
+                        : walk.filter == 5 ? 4 - p.backward
+                                           : 3 - p.backward) *
+                       limits.multiprocessors;
+  const int64_t most =
+      std::min<int64_t>(std::max(resident / plan.channel_groups, 1), most_splits(partial_bytes(p)));
+  int64_t fewest = INT64_MAX;
+  for (int rows = 1; rows <= std::min(walk.height, kTallestBand); ++rows) {
+    const int bands = ceil_div(walk.height, rows), items = p.batch * bands * strips;
+    const int blocks = ceil_div(items, kWalkThreads / plan.channels),
+              turns = ceil_div(blocks, most);
+    if (const int64_t steps = int64_t(turns) * (rows + walk.lead_in + 1); steps < fewest) {
+      fewest = steps, plan.rows = rows, plan.items = items, plan.splits = ceil_div(blocks, turns);
+    }
+  }
+  plan.strips = Divisor(strips), plan.bands = Divisor(ceil_div(walk.height, plan.rows));
+  plan.partials = plan.splits, plan.blocks = int64_t(plan.channel_groups) * plan.splits;
+  return Plan(plan);
+}
+
 // Wider filters at stride 1 have faster kernels, unless a norm must be folded.
 Plan plan_direct_square(const Problem& p, const DeviceLimits& limits, int64_t) {
   if (p.h.filter != 3 && p.h.stride * p.w.stride == 1 && !p.norms.after) return {};
@@ -181,10 +221,9 @@ Plan plan_generic(const Problem& p, const DeviceLimits& limits, int64_t) {
   plan.channels = along_channels ? std::min(32u, std::bit_ceil(unsigned(p.out_channels()))) : 1;
   plan.channel_groups = ceil_div(p.out_channels(), plan.channels);
   const int64_t blocks = int64_t(plan.channel_groups) * ceil_div(p.taps() + 1, kGenericSums);
-  const int64_t positions = int64_t(p.batch) * p.h.output * p.w.output;
   plan.splits = plan.partials =
       std::min({ceil_div(16 * limits.multiprocessors, blocks), most_splits(partial_bytes(p)),
-                ceil_div(positions, 4 * kGenericThreads / plan.channels)});
+                ceil_div(generic_positions(p), 2 * kGenericThreads / plan.channels)});
   plan.blocks = blocks * plan.splits;
   plan.shared_bytes = kGenericThreads * kGenericSums * size_of(accumulator_of(p.dtype));
   return Plan(plan);

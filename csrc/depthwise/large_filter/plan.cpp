@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "common/host/memo.h"
+#include "common/host/ranking.h"
 #include "depthwise/large_filter/tiling.h"
 #include "depthwise/stride1.h"
 
@@ -12,11 +13,10 @@ namespace {
 constexpr int kFewestToeplitzTaps = 40;
 
 // The cost model, in elements staged.
-constexpr double kToeplitzTurnCost = 10000;  // waiting for memory and for the block
-constexpr double kToeplitzBlockCost = 8;     // multiplying by one block of a Toeplitz matrix
-constexpr double kToeplitzPixelPiece =
-    4;  // a pixel of n channels costs as if it had that many more
-constexpr double kToeplitzBusyThreads = 1024;
+TORCH_EXT_COST("large_filter", kToeplitzTurnCost, 10000);  // waiting for memory and for the block
+TORCH_EXT_COST("large_filter", kToeplitzBlockCost, 8);     // multiplying by one block of the matrix
+TORCH_EXT_COST("large_filter", kToeplitzPixelPiece, 4);  // channels that a pixel seems to have more
+TORCH_EXT_COST("large_filter", kToeplitzBusyThreads, 1024);
 
 struct ToeplitzKey {
   int batch, channels;
@@ -51,7 +51,7 @@ class ToeplitzSearch {
         }
       }
     }
-    return best_;
+    return best_.chosen();
   }
 
  private:
@@ -79,7 +79,7 @@ class ToeplitzSearch {
     const double moved = std::min(source_rows, h_.sources) *
                              std::min(tiling.columns + p_.w.reach() - 1, w_.sources) +
                          std::min(tiling.rows, h_.targets) * std::min(tiling.columns, w_.targets);
-    const double pieces = p_.has_adjacent_channels ? kToeplitzPixelPiece : 0;
+    const double pieces = p_.has_adjacent_channels ? kToeplitzPixelPiece.value : 0;
     const int units = tiling.planes() * (tiling.rows / 16) * (tiling.columns / 16);
     const double work =
         moved * (tiling.channels + pieces) * tiling.images +
@@ -98,15 +98,14 @@ class ToeplitzSearch {
       const int64_t turns = ceil_div(ceil_div(tiles * p_.batch, tiling.splits), tiling.images);
       const double cost =
           ceil_div(int64_t(groups) * tiling.splits, resident) * (turns * turn + setup);
-      if (cost < lowest_) best_ = tiling, lowest_ = cost;
+      best_.consider(tiling, (tiling.channels * 128 + tiling.rows) * 256 + tiling.columns, cost);
     }
   }
 
   const ToeplitzKey& p_;
   const Slide h_, w_;
   const int blocks_;
-  ToeplitzTiling best_{};
-  double lowest_ = INFINITY;
+  Ranking<ToeplitzTiling> best_;
 };
 
 ToeplitzTiling search(const ToeplitzKey& key) { return ToeplitzSearch(key).cheapest(); }

@@ -9,11 +9,11 @@ namespace {
 
 // The cost model. Set-up costs are in steps of a walk, and piece costs in bytes: memory moves a
 // piece of n bytes as if it had that many more.
-constexpr double kNchwOccupancyPower = 0.5;
-constexpr double kNchwTileSetup = 4;
-constexpr double kNchwBlockSetup = 0.75;  // in tiles
-constexpr double kRunPieceCost = 48;
-constexpr double kBankConflictCost = 0.15;
+TORCH_EXT_COST("nchw", kNchwOccupancyPower, 0.5);
+TORCH_EXT_COST("nchw", kNchwTileSetup, 4);
+TORCH_EXT_COST("nchw", kNchwBlockSetup, 0.75);  // in tiles
+TORCH_EXT_COST("nchw", kRunPieceCost, 48);
+TORCH_EXT_COST("nchw", kBankConflictCost, 0.15);
 constexpr int kNchwMmaThreads = 128;
 
 // How many turns shared memory takes to serve one read by a block's first warp.

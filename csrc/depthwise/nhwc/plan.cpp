@@ -9,13 +9,13 @@ namespace {
 
 // The cost model. Set-up costs are in steps of a walk, and piece costs in bytes: memory moves a
 // piece of n bytes as if it had that many more.
-constexpr double kNhwcMmaSetup = 16;
-constexpr double kNhwcFmaSetup = 1;
-constexpr double kFilterSetup = 12;     // which a block's strips share
-constexpr double kPixelPieceCost = 32;  // where a kernel moves a byte for each product
-constexpr double kNormProducts = 32;    // what the norms cost for each input
-constexpr double kMosaicOccupancyPower = 0.2;
-constexpr double kIdleSchedulerCost = 0.25;  // in warps
+TORCH_EXT_COST("nhwc", kNhwcMmaSetup, 16);
+TORCH_EXT_COST("nhwc", kNhwcFmaSetup, 1);
+TORCH_EXT_COST("nhwc", kFilterSetup, 12);     // which a block's strips share
+TORCH_EXT_COST("nhwc", kPixelPieceCost, 32);  // where a kernel moves a byte for each product
+TORCH_EXT_COST("nhwc", kNormProducts, 32);    // what the norms cost for each input
+TORCH_EXT_COST("nhwc", kMosaicOccupancyPower, 0.2);
+TORCH_EXT_COST("nhwc", kIdleSchedulerCost, 0.25);  // in warps
 constexpr int kNhwcFmaMostThreads = 256;
 
 // Short pieces of a pixel slow a kernel down as far as it is bound by memory. They cost half as
@@ -35,8 +35,8 @@ void consider_mosaics(Ranking<NhwcPlan>& best, NhwcPlan plan, const WalkKey& p, 
   const Walk walk(p);
   const Occupancy occupancy(plan, registers, p.limits);
   const bool mma = plan.kernel == Kernel::nhwc_mma;
-  const double setup =
-      walk.lead_in + (mma ? kNhwcMmaSetup : kNhwcFmaSetup + kFilterSetup / plan.mosaic.strips);
+  const double setup = walk.lead_in + (mma ? kNhwcMmaSetup.value
+                                           : kNhwcFmaSetup + kFilterSetup / plan.mosaic.strips);
   const double unevenness = double(round_up(occupancy.warps, 4)) / occupancy.warps - 1;
   const double step_cost = occupancy.cost(kMosaicOccupancyPower) *
                            (1 + kIdleSchedulerCost * unevenness) * cost_of_pieces(p, plan.channels);
