@@ -4,6 +4,7 @@
 // it arrives, while the next is on its way, and keeps the sums of the unfinished rows in registers.
 // Neighbouring threads have neighbouring pairs if channels are adjacent in memory, and otherwise
 // neighbouring strips.
+#include "common/cuda/element.cuh"
 #include "common/cuda/launch.cuh"
 #include "common/cuda/ptx.cuh"
 #include "common/divisor.h"
@@ -119,11 +120,26 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
   // age.
   Real sums[kFilter][2][kColumns * V] = {};
   const int bottom = min(top + split.rows, p.out_height()), columns = p.out_width() - left;
+  Element<T> next_gradients[kColumns * V];
+  const auto fetch_gradients = [&](int row) {
+    const int count = row >= top && row < bottom ? columns : 0;
+    const T* pixel = p.grad_output.at<T>(image, pair, row, left);
+    UNROLL for (int i = 0; i < kColumns; ++i, pixel += p.grad_output.w) {
+      UNROLL for (int v = 0; v < V; ++v) {
+        next_gradients[i * V + v].load(pixel + v * p.grad_output.c, i < count);
+      }
+    }
+  };
 #pragma unroll 1
   for (int row = top - (kFilter - 1); row < bottom; ++row) {
     Real x[2 * kSpan * V];
     fetched[0].to(x), fetched[1].to(x + kSpan * V);
     if (row + 1 < bottom) fetch(row + kFilter - p.pad_h);
+    Real gradients[kColumns * V];
+    if constexpr (kBackward) {
+      UNROLL for (int i = 0; i < kColumns * V; ++i) gradients[i] = next_gradients[i].value();
+      fetch_gradients(row + 1);
+    }
     activate<Real, kIsCoarse<T>>(p.input_activation, x);
     UNROLL for (int age = kFilter - 1; age >= 0; --age) {
       UNROLL for (int side = 0; side < 2; ++side) {
@@ -152,13 +168,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
     };
     reorder<V>(p, values, gates);
     if constexpr (kBackward) {
-      Real gradients[kColumns * V];
-      UNROLL for (int i = 0; i < kColumns * V; ++i) {
-        gradients[i] = i / V < columns
-                           ? load_one(p.grad_output.at<T>(image, pair + i % V, row, left + i / V))
-                           : 0;
-      }
-      differentiate_gate<Real>(p.gate, values, gates, gradients);
+      differentiate_gate<Real, kIsCoarse<T>>(p.gate, values, gates, gradients);
       reorder<V>(p, values, gates);
       store(channels[0], values), store(channels[1], gates);
     } else {
@@ -171,7 +181,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
 // The height of band that costs least, if each also pays for its halo and its filters.
 Split split_work(const Problem& p, int width, const DeviceLimits& limits) {
   constexpr int kSetupRows = 4, kTallestBand = 16;
-  const int resident = (width == 2 ? 3 : 4) * kThreads * limits.multiprocessors;
+  const int resident =
+      ((width == 2 ? 3 : 4) - bool(p.grad_output)) * kThreads * limits.multiprocessors;
   Split split{Divisor(p.pairs / width), Divisor(ceil_div(p.out_width(), kColumns))};
   split.along_channels = p.input.c < p.input.w;
   const int64_t strips = int64_t(p.batch) * split.groups.value * split.strips.value;

@@ -20,7 +20,7 @@ from torch_ext._ops.arguments import Size, integers
 from torch_ext._ops.depthwise import cast_arguments
 from torch_ext._ops.depthwise_kernels import Shape
 from torch_ext._ops.layout import empty_in_format_of
-from torch_ext._ops.op import Fact, Flow, Kept, Step, Tensors
+from torch_ext._ops.op import Fact, Flow, HostedNorm, Kept, Step, Tensors
 from torch_ext._ops.run import call, run
 
 _OP = "depthwise_conv2d_glu"
@@ -112,9 +112,19 @@ class Glu(Step):
     def backward(self, flow: Flow, kept: Kept, needs: Sequence[bool], before: Kept) -> Tensors:
         (input, weight, bias), (pad_h, pad_w) = kept, self.pads
         activation = self.input_code, self.negative_slope
+        window = 1, 1, pad_h, pad_h, pad_w, pad_w, 1, 1
+        is_activated = self.input_code and needs[0] and input.is_cuda and input.numel()
+        if is_activated and depthwise_kernels.hosting(input, weight, window).running:
+            # The activation is hosted as a norm's would be, with a mean of 0 and a deviation of 1.
+            identity = torch.arange(2, dtype=torch.float32, device=input.device)
+            norm = HostedNorm(identity[:, None].expand(2, input.size(1)), None, None, *activation)
+            gradient = _kernel(*kept, self.pads, self.input_code, *self._gating(), flow.tensor)
+            flow.tensor, _, *found = depthwise_kernels.normed_backward(
+                gradient, *kept, window, *norm, *needs[1:]
+            )
+            return tuple(found)
         activated = activation_forward(input, *activation) if self.input_code else input
         gradient = _kernel(activated, weight, bias, self.pads, 0, *self._gating(), flow.tensor)
-        window = 1, 1, pad_h, pad_h, pad_w, pad_w, 1, 1
         flow.tensor, *found = depthwise_kernels.backward(
             gradient, activated, weight, bias, window, *needs
         )
