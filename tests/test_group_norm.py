@@ -10,8 +10,17 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torch_ext
-from tests.cases.group_norm import group, instance
-from tests.checks import DTYPES, assert_close, check, kernel_ops, message_of, noise, stock_ops
+from tests.cases.group_norm import CASES, group, instance
+from tests.checks import (
+    DTYPES,
+    assert_close,
+    check,
+    kernel_ops,
+    message_of,
+    noise,
+    short,
+    stock_ops,
+)
 from tests.layouts import DENSE, channels_last
 from tests.test_blocks import image, pair, step
 from tests.test_convnext import compare as compare_with_float64
@@ -27,9 +36,27 @@ NORMS = {
 every_norm = pytest.mark.parametrize("norm", NORMS)
 
 
+@pytest.mark.parametrize("switches", [0, 1], ids=["joined", "separate"])
 @pytest.mark.parametrize("shape", [(2, 38, 65, 67), (2, 1100, 8, 9)], ids=str)
-def test_a_cpu_cuts_planes_into_groups_and_parts(shape):
+def test_a_cpu_cuts_planes_into_groups_and_parts(shape, switches, switch):
+    switch(switches)
     check(group(shape, 2, activation="silu"), "cpu", torch.float32, DENSE["contiguous"])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=short)
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_cpu_with_joined_passes(case, dtype):
+    check(case, "cpu", dtype, DENSE["contiguous"])
+
+
+@pytest.mark.parametrize("channels", [10, 14, 70])
+def test_a_cpu_with_outliers_at_the_corners_of_every_plane(channels):
+    x = noise(2, channels, 40, 50, seed=0).float()
+    x[..., 0, 0] += 1e5
+    x[..., -1, -1] += 1e5
+    torch.testing.assert_close(
+        group_norm(x, 1).double(), nn.functional.group_norm(x.double(), 1), rtol=2e-6, atol=1e-8
+    )
 
 
 @pytest.mark.parametrize("layout", DENSE)

@@ -86,6 +86,13 @@ struct Work {
   }
 };
 
+template <typename Scalar>
+KERNEL_CODE void write_statistics(const Problem& p, int64_t group, double mean, double variance) {
+  p.of_group<Scalar>(p.statistics, kMean, group) = mean;
+  p.of_group<Scalar>(p.statistics, kInvstd, group) = inverse_root(variance + p.eps);
+  p.of_group<Scalar>(p.statistics, kVariance, group) = variance;
+}
+
 // From a pass's sums to one group's numbers. The members of a `team` share out those sums.
 template <typename T, typename Team>
 KERNEL_CODE void finish_group(const Problem& p, int64_t group, const Team& team) {
@@ -117,10 +124,8 @@ KERNEL_CODE void finish_group(const Problem& p, int64_t group, const Team& team)
   }
   const double spread = sums[kSecond] - sums[kFirst] * sums[kFirst];
   const double variance = parameter_at<T>(p.running_var, first, spread < 0 ? 0 : spread);
-  p.of_group<Scalar>(p.statistics, kMean, group) =
-      parameter_at<T>(p.running_mean, first, origin + sums[kFirst]);
-  p.of_group<Scalar>(p.statistics, kInvstd, group) = inverse_root(variance + p.eps);
-  p.of_group<Scalar>(p.statistics, kVariance, group) = variance;
+  const double mean = parameter_at<T>(p.running_mean, first, origin + sums[kFirst]);
+  write_statistics<Scalar>(p, group, mean, variance);
 }
 
 // Calls `body` with the pass as a constant, and with a value of the element type.

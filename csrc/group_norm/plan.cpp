@@ -1,28 +1,49 @@
 #include <numeric>
 
+#include "common/host/ranking.h"
 #include "common/host/switches.h"
 #include "group_norm/problem.h"
 
 namespace torch_ext::group_norm {
+namespace {
+
+// A cost of 1 is an item for every thread that the GPU holds, from memory in both passes.
+TORCH_EXT_COST("group_norm", kJoinedSetUp, 7);
+TORCH_EXT_COST("group_norm", kSeparateSetUp, 16);
+TORCH_EXT_COST("group_norm", kFromL2, 0.7);
+TORCH_EXT_COST("group_norm", kL2Bytes, 24e6);
+
+}  // namespace
 
 // Joined passes save two launches and read again from L2, but have few blocks unless there are many
-// groups. A cost of 1 is an item for every thread that the GPU holds, from memory in both passes.
+// groups.
 void make_plan(Problem& p, const DeviceLimits& limits) {
-  constexpr double kJoinedSetUp = 5, kSeparateSetUp = 16, kFromL2 = 0.7, kL2Bytes = 24e6;
-  constexpr int kMostWidth = 64, kFewestColumns = 16, kItemBytes = 16;
+  constexpr int kMostWidth = 64, kFewestColumns = 16, kItemBytes = 16,
+                kMostCachedElements = 1 << 18;
   p.tiling = make_tiling(p, p.dtype, limits);
   const int vector = p.tiling.vector, lanes = p.channels_last ? vector : 1;
-  if (vector == 1 || !p.result || p.running_mean || is_on(Switch::no_small_kernels)) return;
+  if (!p.result || p.running_mean || is_on(Switch::no_small_kernels)) return;
+  if (!limits.is_gpu()) {
+    p.is_joined = !p.channels_last && int64_t(p.group_size) * p.plane <= kMostCachedElements;
+    return;
+  }
+  if (vector == 1) return;
 
   const int items = p.plane / (vector / lanes), columns = p.channels / lanes;
   const int64_t resident = 2 * limits.multiprocessors,
                 all_threads = resident * passes::kMostThreads;
   const auto cost_of = [&](double own_items, int64_t threads) {
     const bool fits = own_items * threads * kItemBytes * (1 + p.backward) <= kL2Bytes;
-    return own_items * (fits ? kFromL2 : 1);
+    return own_items * (fits ? kFromL2.value : 1);
   };
-  double least =
-      cost_of(double(p.batch) * columns * items / all_threads, all_threads) + kSeparateSetUp;
+  struct Candidate {
+    bool is_joined;
+    decltype(p.tiling) tiling;
+  };
+  Ranking<Candidate> best;
+  best.consider(
+      {false, p.tiling}, 0,
+      cost_of(double(p.batch) * columns * items / all_threads, all_threads) + kSeparateSetUp);
   const int64_t unit = std::lcm<int64_t>(p.group_size, lanes) / lanes;
   for (int64_t width = unit; width <= std::min(columns, kMostWidth); width += unit) {
     // Short stretches of each pixel are slow to fetch.
@@ -30,10 +51,11 @@ void make_plan(Problem& p, const DeviceLimits& limits) {
     const int groups = ceil_div(columns, width), rows = passes::kMostThreads / width / 2 * 2;
     const int64_t blocks = int64_t(p.batch) * groups;
     const double own = cost_of(ceil_div(items, rows), std::min(blocks, resident) * width * rows);
-    if (const double cost = ceil_div(blocks, resident) * (own + kJoinedSetUp); cost < least) {
-      least = cost, p.is_joined = true, p.tiling = {vector, int(width), rows, groups};
-    }
+    best.consider({true, {vector, int(width), rows, groups}}, width,
+                  ceil_div(blocks, resident) * (own + kJoinedSetUp));
   }
+  const Candidate chosen = best.chosen();
+  p.is_joined = chosen.is_joined, p.tiling = chosen.tiling;
 }
 
 }  // namespace torch_ext::group_norm

@@ -183,7 +183,7 @@ template <typename T>
 INLINE Vec<T> load(const T* address, int64_t count, int64_t stride = 1) {
   if (count >= kLanes<T> && stride == 1) return load(address);
   if constexpr (kHasMaskedMoves<T>) {
-    if (stride == 1 && count > 1) [[likely]]
+    if (stride == 1 && count > 0) [[likely]]
       return load_masked(address, count);
   }
   return gather(address, count, stride);
@@ -193,7 +193,7 @@ template <typename T>
 INLINE void store(T* address, Vec<T> values, int64_t count, int64_t stride = 1) {
   if (count >= kLanes<T> && stride == 1) return store(address, values);
   if constexpr (kHasMaskedMoves<T>) {
-    if (stride == 1 && count > 1) [[likely]]
+    if (stride == 1 && count > 0) [[likely]]
       return store_masked(address, values, count);
   }
   scatter(address, values, count, stride);
