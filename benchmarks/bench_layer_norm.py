@@ -85,7 +85,7 @@ def rows(device: str) -> Iterator[harness.Row]:
         for layer in layers:
             row = make_row(group, layer, device, 2, 5, ours, stock_layer_norm)
             if has_cudnn and group == "layer norm" and len(layer.shape) == 2:
-                from benchmarks.cudnn_layer_norm import cudnn_layer_norm
+                from benchmarks.cudnn_graphs import cudnn_layer_norm
 
                 row.peers = {"cuDNN": cudnn_layer_norm}
             yield row

@@ -1,18 +1,26 @@
 """Inverted residuals and stems whose dense convolutions host their norms, forward and backward.
 
-"cuDNN between ours" is the same with those convolutions left to cuDNN.
+"cuDNN between ours" is the same with those convolutions left to cuDNN. Single layers stand beside
+cuDNN's fused graph, if nvidia-cudnn-frontend is installed.
 """
 
 import functools
+import importlib.util
+import itertools
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import harness, report
+from torch_ext._ops import pointwise_kernels, pointwise_plan
+from torch_ext._ops.activation import activation_code
 from torch_ext._ops.batch_norm import Norm
 from torch_ext._ops.depthwise import Depthwise
+from torch_ext._ops.op import HostedNorm
 from torch_ext._ops.pointwise import Pointwise, Stem
 from torch_ext._ops.run import run
 from torch_ext.fusion._fused import run_fused
@@ -23,6 +31,7 @@ BATCH, DTYPE = 128, torch.bfloat16
 BLOCKS = [(112, 16, 96, 2), (56, 24, 144, 1), (56, 24, 72, 1), (28, 32, 192, 1), (28, 40, 240, 1)]
 BLOCKS += [(28, 48, 96, 1), (56, 64, 256, 1), (14, 64, 128, 1), (75, 16, 48, 1)]
 STEMS = [(32, 3), (64, 7)]  # channels and filter
+LAYERS = [(112, 16, 96), (56, 24, 144), (28, 32, 192), (56, 64, 256)]  # side, narrow and wide
 
 
 def ours(
@@ -91,9 +100,53 @@ def make_stem(channels: int, filter: int) -> harness.Row:
     )
 
 
+def make_layer(side: int, inputs: int, outputs: int, dtype: torch.dtype) -> harness.Row:
+    """Forward alone. It applies the norm before it if it narrows, or else sums for the next."""
+    shape, widens = (2 * BATCH, inputs, side, side), outputs > inputs
+    means, inverse_deviations = statistics = torch.rand(2, inputs, device="cuda").add_(0.5)
+    norm = (
+        HostedNorm() if widens else HostedNorm(statistics, activation=activation_code("", "relu"))
+    )
+    affine = [one.to(dtype) for one in (inverse_deviations, -means * inverse_deviations)]
+
+    def make_arguments() -> list[Tensor]:
+        sizes = shape, (outputs, inputs, 1, 1)
+        return [harness.random_image(size, dtype, "last", "cuda").detach() for size in sizes]
+
+    def ours(x: Tensor, weight: Tensor) -> Any:
+        if pointwise_plan.is_thin(outputs, inputs) or pointwise_plan.widens_thinly(x, weight, 1):
+            return pointwise_kernels.thin_forward(x, weight, widens, *norm)[0]
+        return pointwise_kernels.tiled_forward(x, weight, 1, None, *norm, widens)[0]
+
+    def stock(x: Tensor, weight: Tensor) -> Tensor:
+        if widens:
+            return F.conv2d(x, weight)
+        mean, scale = statistics[:, :, None, None]
+        return F.conv2d(((x - mean) * scale).relu().to(x.dtype), weight)
+
+    row = harness.Row(
+        "one widening, forward" if widens else "one narrowing, forward",
+        f"{harness.describe(shape, dtype, 'last')} to {outputs}",
+        make_arguments,
+        ours,
+        stock,
+        math.prod(shape) // inputs * (inputs + outputs) * dtype.itemsize,
+        compiles=False,
+    )
+    if importlib.util.find_spec("cudnn"):
+        from benchmarks.cudnn_graphs import cudnn_pointwise
+
+        row.peers = {
+            "cuDNN's graph": lambda *given: cudnn_pointwise(*given, *affine * (not widens))
+        }
+    return row
+
+
 def rows() -> Iterator[harness.Row]:
     yield from (make_row(*block) for block in BLOCKS)
     yield from (make_stem(*stem) for stem in STEMS)
+    for (side, *widths), dtype in itertools.product(LAYERS, (DTYPE, torch.float16)):
+        yield from (make_layer(side, a, b, dtype) for a, b in itertools.permutations(widths))
 
 
 def main() -> None:

@@ -136,7 +136,7 @@ def test_inference(case, dtype, gpu):
 @pytest.mark.cuda
 @pytest.mark.parametrize("narrow, wide", [(16, 32), (24, 144), (64, 256), (96, 104), (30, 34)])
 def test_every_block_takes_many_tiles(narrow, wide):
-    for case in (narrowing((17, wide, 55, 57), narrow), widening((17, narrow, 55, 57), wide)):
+    for case in (narrowing((21, wide, 55, 57), narrow), widening((21, narrow, 55, 57), wide)):
         check(case, "cuda", torch.bfloat16, channels_last, roundings=3)
 
 
@@ -292,9 +292,11 @@ RESIDUAL_BLOCKS = {
 }
 
 
-@pytest.mark.parametrize("format", [torch.channels_last, torch.contiguous_format], ids=short)
+@pytest.mark.parametrize("large_images", [1, 2**40])
 @pytest.mark.parametrize("name", RESIDUAL_BLOCKS)
-def test_a_block_carries_what_cudnn_multiplies(name, format, gpu):
+def test_a_block_carries_what_cudnn_multiplies(name, large_images, gpu, monkeypatch):
+    monkeypatch.setattr("torch_ext._ops.dense._LARGE_IMAGES", large_images)
+    format = torch.channels_last
     stock = RESIDUAL_BLOCKS[name]().to(gpu, memory_format=format)
     for layer in stock.modules():  # a rounding could move a value across ReLU6's kinks
         for key, child in layer.named_children():
@@ -312,10 +314,11 @@ def test_a_block_carries_what_cudnn_multiplies(name, format, gpu):
         return [output, *found], called
 
     exact, _ = step(copy.deepcopy(stock).double(), torch.float64)
-    found, called = step(torch_ext.accelerate(copy.deepcopy(stock)), torch.bfloat16)
+    ours = torch_ext.accelerate(copy.deepcopy(stock), cuda_graphs=True)  # or it would count as tiny
+    found, called = step(ours, torch.bfloat16)
     assert_errs_as_stock(*map(by_name, (found, step(stock, torch.bfloat16)[0], exact)))
     assert all(hasattr(node, "variable") for node, _ in found[0].grad_fn.next_functions if node)
-    in_the_product = format is torch.channels_last and name != "linear"
+    in_the_product = name != "linear"
     assert (called["addmm"], called["add"]) == (in_the_product, not in_the_product)
 
 
@@ -364,10 +367,12 @@ def test_other_inputs_leave_the_convolutions_to_stock(convert, gpu):
     assert products(called) == (x.dtype is torch.bfloat16)  # once it is channels-last
 
 
-@pytest.mark.parametrize("batch, fused", [(2, 2), (8, 0)])
-def test_a_wide_block_is_left_to_cudnn_unless_it_is_tiny(batch, fused, gpu, capsys):
+@pytest.mark.parametrize(
+    "batch, replays, fused", [(2, True, 2), (8, True, 0), (8, False, 2), (24, False, 0)]
+)
+def test_a_wide_block_is_left_to_cudnn_unless_it_is_tiny(batch, replays, fused, gpu, capsys):
     block = torchvision.models.mobilenetv2.InvertedResidual(96, 96, 1, 6)
-    block = torch_ext.accelerate(block.to(gpu, memory_format=torch.channels_last))
+    torch_ext.accelerate(block.to(gpu, memory_format=torch.channels_last), cuda_graphs=replays)
     x = channels_last(noise(batch, 96, 14, 14, seed=0)).to(gpu, torch.bfloat16)
     with torch.autocast(gpu, torch.bfloat16):
         with kernel_ops() as called:
@@ -416,6 +421,18 @@ def test_a_block_that_ran_in_fp32_fuses_once_it_runs_in_16_bits(converts, gpu):
     with torch.autocast(gpu, torch.bfloat16, enabled=not converts), kernel_ops() as called:
         (block.bfloat16() if converts else block)(x)
     assert products(called) == 2
+
+
+@pytest.mark.parametrize("converted", ["block", "input"])
+def test_a_block_that_ran_channels_first_fuses_once_it_does_not(converted, gpu):
+    block, x = block_and_input("torchvision", gpu)
+    block, counts = torch_ext.accelerate(block.to(memory_format=torch.contiguous_format)), []
+    for format in (torch.contiguous_format, torch.channels_last):
+        block.to(memory_format=format if converted == "block" else torch.preserve_format)
+        with torch.autocast(gpu, torch.bfloat16), kernel_ops() as called:
+            block(x.contiguous(memory_format=format) if converted == "input" else x.contiguous())
+        counts.append(products(called))
+    assert counts == [0, 2 if converted == "input" else 1]
 
 
 def test_second_derivatives_and_frozen_layers(gpu):

@@ -42,15 +42,10 @@ class Dense(Step):
     def enter(self, input: Tensor, place: Place) -> Tensor | None:
         self.has_entered = (
             is_carried(input, place)
-            and self._keeps_format(input)
+            and is_last_image(input)
             and self.computes_in(input) is input.dtype
         )
         return input if self.has_entered else None
-
-    def _keeps_format(self, input: Tensor) -> bool:
-        if input.dim() != 4 or input.numel() == 0:
-            return False
-        return layout.is_only_last(input) or (input.is_contiguous() and self.weight.stride(3) == 1)
 
     def takes(self, input: Tensor) -> bool:
         return self.has_entered
@@ -102,6 +97,10 @@ class Dense(Step):
         if addend is not None:
             flow.tensor += addend
         return (grad_weight,)
+
+
+def is_last_image(input: Tensor) -> bool:
+    return input.dim() == 4 and input.numel() > 0 and layout.is_only_last(input)
 
 
 def is_carried(input: Tensor, place: Place) -> bool:

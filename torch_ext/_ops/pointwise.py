@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_ext._ops import dispatch, layout, pointwise_plan
 from torch_ext._ops import pointwise_kernels as kernels
 from torch_ext._ops.batch_norm import Norm, as_running, take_pending
-from torch_ext._ops.dense import Dense, is_carried
+from torch_ext._ops.dense import Dense, is_carried, is_last_image
 from torch_ext._ops.op import Fact, Flow, HostedNorm, Kept, Part, Place, Step, Tensors, Unfinished
 from torch_ext._ops.pointwise_plan import Neighbours
 
@@ -29,14 +29,12 @@ class Pointwise(Dense):
 
     prologue: Norm | None = None
     widens: bool | None = None  # if a thin kernel ran
-    is_stock = measures = folds = is_gated = False
+    is_stock = measures = folds = is_gated = is_replayed = False
 
     def enter(self, input: Tensor, place: Place) -> Tensor | None:
         """Its run's input has the dtype and the format that it will get."""
-        is_image = input.dim() == 4 and input.numel() > 0 and layout.is_only_last(input)
-        if not (is_image and self.computes_in(input) is input.dtype):
-            self.is_stock = True
-            return super().enter(input, place)
+        if not (is_last_image(input) and self.computes_in(input) is input.dtype):
+            return None
         self.is_stock = not self._pays(input, place)
         self.has_entered = not self.is_stock or is_carried(input, place)
         return input if self.has_entered else None
@@ -46,7 +44,9 @@ class Pointwise(Dense):
         first, second = _as_hosted(before), _as_hosted(after)
         trains = (first is not None and first.training) or (second is not None and second.training)
         is_gate = before is not None and not isinstance(before, Norm)
-        beside = Neighbours(first is not None, is_gate, second is not None, trains)
+        beside = Neighbours(
+            first is not None, is_gate, second is not None, trains, self.is_replayed
+        )
         # A compiler's sizes may be symbols, which have no hash.
         find = _remembered_objection if type(input) is Tensor else _objection
         window = self.weight.shape, self.stride, self.padding
@@ -76,7 +76,7 @@ class Pointwise(Dense):
         self.activation_before, self.adds_gradient = norm[3:], self.stride == 1
         next_norm = _as_hosted(following)
         self.measures = next_norm is not None and next_norm.training
-        if gate is None and self.prologue is None:
+        if is_bare := gate is None and self.prologue is None:
             self.widens = (self.measures and self._is_thin(widens=True)) or None
         elif self.prologue is not None and self.prologue.training and self._is_thin(widens=False):
             self.widens = self.measures = False
@@ -84,6 +84,8 @@ class Pointwise(Dense):
         gates = gate and gate.values
         if self.widens is not None:
             flow.tensor, moments = kernels.thin_forward(input, weight, self.widens, *norm)
+        elif is_bare and self.measures and pointwise_plan.widens_thinly(input, weight, self.stride):
+            flow.tensor, moments = kernels.thin_forward(input, weight, True, *norm)
         elif next_norm is None or self.measures or flow.differentiates:
             arguments = input, weight, self.stride, gates, *norm, self.measures
             flow.tensor, moments = kernels.tiled_forward(*arguments)

@@ -6,12 +6,24 @@ Ours save passes over the images and cuDNN's multiply faster, so ours win with a
 import functools
 from typing import NamedTuple
 
+from torch import Tensor
+
+from torch_ext._ops import dispatch
 from torch_ext._ops import pointwise_kernels as kernels
 
 _MOST_THIN = 48  # channels on the narrow side, past which the tiled kernels are the faster of ours
 
-# A training step this small waits for the host, to which one run costs less than its parts.
-_TINY_IMAGES, _TINY_WEIGHT = 2**19, 2**18
+
+class _Limits(NamedTuple):
+    """Numbers of elements."""
+
+    images: int  # on the wide side
+    weight: int
+
+
+# Under these a training step waits for the host, to which one run costs less than its parts. Once
+# it is replayed or compiled, only its launches are left to save.
+_TINY, _TINY_REPLAYED = _Limits(images=2**21, weight=2**20), _Limits(images=2**19, weight=2**18)
 
 
 class Neighbours(NamedTuple):
@@ -19,11 +31,19 @@ class Neighbours(NamedTuple):
     gate_before: bool
     norm_after: bool
     trains: bool  # either norm does
+    is_replayed: bool = False  # the step that they are all part of
 
 
 @functools.cache
 def is_thin(narrow: int, wide: int) -> bool:
     return narrow <= _MOST_THIN and kernels.is_thin(narrow, wide)
+
+
+def widens_thinly(input: Tensor, weight: Tensor, stride: int) -> bool:
+    """Forward alone, the thin kernels stay ahead up to their widest, given enough pixels."""
+    outputs, inputs = weight.shape[:2]
+    is_large = dispatch.size_hint(input.numel()) >= 2**22
+    return is_large and stride == 1 and kernels.is_thin(inputs, outputs)
 
 
 def beats_cudnn(
@@ -35,7 +55,8 @@ def beats_cudnn(
     narrow, wide = sorted((inputs, outputs))
     if _is_stem(inputs, outputs):
         return True
-    if pixels * wide < _TINY_IMAGES and narrow * wide <= _TINY_WEIGHT:
+    tiny = _TINY_REPLAYED if beside.is_replayed else _TINY
+    if pixels * wide < tiny.images and narrow * wide <= tiny.weight:
         return True
     if not _is_aligned(inputs, outputs):
         return False

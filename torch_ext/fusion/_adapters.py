@@ -15,6 +15,7 @@ from torch_ext.nn._converted import STOCK_CLASSES, Layer
 StepMaker = Callable[[Module], Step | None]
 
 ATTACHMENT = "_call_impl"  # the instance attribute that accelerates a module
+REPLAYED = "_is_replayed"  # and one that `cuda_graphs` gives dense convolutions, for their plans
 _BEHAVIOUR = (
     "forward",
     "_conv_forward",

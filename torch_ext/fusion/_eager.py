@@ -260,10 +260,11 @@ def _is_pure(node: Node) -> bool:
 def _product_facts(layer: Any) -> tuple[Any, ...] | None:
     weight = layer._parameters.get("weight")
     if type(layer) is torch.nn.Linear:
-        return None if weight is None else (weight.shape, weight.device)
+        return None if weight is None else (weight.shape, weight.device, False)
     if weight is None or layer.padding_mode != "zeros":
         return None
-    return weight.shape, layer.stride, layer.padding, layer.dilation, layer.groups, weight.device
+    window = weight.shape, layer.stride, layer.padding, layer.dilation, layer.groups
+    return *window, weight.device, _adapters.REPLAYED in layer.__dict__
 
 
 def _may_be_in_16_bits(guards: Guards, layer: Node) -> bool:
@@ -275,6 +276,24 @@ def _may_be_in_16_bits(guards: Guards, layer: Node) -> bool:
     if isinstance(found := guards.attribute(layer, "weight"), Node):
         guards.require("{}.itemsize > 2", found)
     return False
+
+
+def _stays_channels_first(guards: Guards, layer: Node) -> bool:
+    """Likewise, as far as the layer's weight and the graph's own images can tell."""
+    given = (node for node in layer.graph.nodes if type(node.meta.get("value")) is Tensor)
+    images = tuple(node for node in given if node.meta["value"].dim() == 4)
+    weight = guards.attribute(layer, "weight")
+    if not (
+        images and isinstance(weight, Node) and _are_channels_first(*current((weight, images)))
+    ):
+        return False
+    guards.require("{}({}, {})", _are_channels_first, weight, images)
+    return True
+
+
+def _are_channels_first(weight: Tensor, images: Sequence[Tensor]) -> bool:
+    is_plain = dispatch.are_ordinary(weight, *images) and weight.stride(-1) == 1
+    return is_plain and all(map(Tensor.is_contiguous, images))
 
 
 def _product_of(
@@ -291,15 +310,15 @@ def _product_of(
     module = layer.meta["value"]
     facts = _product_facts(module)
     window_of: Any = _calls.window_of if node.target is conv2d else _calls.linear_window_of
-    window = None if facts is None else window_of(*facts[:-1])
-    if window is None or not is_wanted(window):
+    window = None if facts is None else window_of(*facts[:-2])
+    if facts is None or window is None or not is_wanted(window):
         return None
-    if in_16_bits and not _may_be_in_16_bits(guards, layer):
+    if in_16_bits and (
+        not _may_be_in_16_bits(guards, layer) or _stays_channels_first(guards, layer)
+    ):
         return None
     guards.require("{}({}) == {}", _product_facts, layer, facts)
     weight, bias = (guards.attribute(layer, name) for name in ("weight", "bias"))
     if not (isinstance(weight, Node) and isinstance(bias, Node) and weight.meta["is_plain"]):
         return None
-    return Product(
-        input, weight, None if module.bias is None else bias, window, module.weight.device
-    )
+    return Product(input, weight, None if module.bias is None else bias, window, *facts[-2:])

@@ -35,6 +35,7 @@ class Product(NamedTuple):
     bias: Node | None
     window: Window
     device: torch.device
+    is_replayed: bool = True  # or compiled, so that its launches cost the host little
 
     def fields(self) -> dict[str, object]:
         """Of the step that stands for it."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_ext import nn
-from torch_ext.fusion import layers
+from torch_ext.fusion import _adapters, layers
 from torch_ext.fusion._accelerate import Model, expect_model
 from torch_ext.fusion._attachment import detach
 from torch_ext.fusion._calls import ACTIVATION_LAYERS
@@ -41,6 +41,7 @@ def revert(model: Model) -> Model:
 def _revert_module(module: Any) -> None:
     detach(module)
     own, kind = vars(module), type(module)
+    own.pop(_adapters.REPLAYED, None)
     stock = _without_ours(kind, own.get("_is_converted", False))
     fused = module._modules.get("_fused")
     if isinstance(fused, layers.NormActSurvivor) or (stock and isinstance(fused, SyncSurvivor)):

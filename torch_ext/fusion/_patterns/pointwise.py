@@ -36,4 +36,5 @@ def _add(matcher: Matcher, node: Node, may_be_stem: bool) -> None:
     )
     if product and product.bias is None and product.device.type == pointwise.DEVICE:
         record = pointwise.Pointwise if product.window.is_pointwise else pointwise.Stem
-        matcher.add(Site(record(), None, product.input, [node], product.fields()))
+        fields = product.fields() | {"is_replayed": product.is_replayed}
+        matcher.add(Site(record(), None, product.input, [node], fields))

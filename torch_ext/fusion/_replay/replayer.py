@@ -9,7 +9,7 @@ import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 
-from torch.nn import Module
+from torch.nn import Conv2d, Module
 
 from torch_ext.fusion import _adapters
 from torch_ext.fusion._attachment import Attachment, attachment_of, can_attach
@@ -84,6 +84,9 @@ def attach_replayers(model: Module) -> None:
     def is_large(module: Module) -> bool:
         return can_attach(module) and len(list(module.modules())) >= _FEWEST_MODULES
 
+    for module in model.modules():
+        if type(module) is Conv2d:
+            vars(module)[_adapters.REPLAYED] = True
     large = set(filter(is_large, model.modules()))
     for module in large | ({model} if can_attach(model) else set()):
         old = attachment_of(module)

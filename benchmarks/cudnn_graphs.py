@@ -1,4 +1,4 @@
-"""cuDNN's layer norm of a matrix's rows, as a peer. It needs nvidia-cudnn-frontend."""
+"""cuDNN's fused graphs, as peers. They need nvidia-cudnn-frontend."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,9 +21,19 @@ def _backward(graph: Any, *inputs: Any) -> Any:
     return graph.layernorm_backward(*inputs)
 
 
+def _widen(graph: Any, x: Any, weight: Any) -> Any:
+    y = graph.conv_fprop(x, weight, [0, 0], [1, 1], [1, 1])
+    return y, *graph.genstats(y)
+
+
+def _narrow(graph: Any, x: Any, weight: Any, scale: Any, bias: Any) -> Any:
+    activated = graph.relu(graph.bias(graph.scale(x, scale), bias)).set_data_type(x.get_data_type())
+    return [graph.conv_fprop(activated, weight, [0, 0], [1, 1], [1, 1])]
+
+
 def _execute(build: Build, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     cudnn.set_stream(_HANDLE, torch.cuda.current_stream().cuda_stream)
-    key = build, inputs[0].shape, inputs[0].dtype
+    key = build, inputs[0].dtype, *(one.shape for one in inputs)
     if key not in _GRAPHS:
         wide = cudnn.data_type.FLOAT
         graph = cudnn.pygraph(intermediate_data_type=wide, compute_data_type=wide, handle=_HANDLE)
@@ -58,3 +68,18 @@ class _LayerNorm(torch.autograd.Function):
 def cudnn_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     y: Tensor = _LayerNorm.apply(*(one.view(-1, len(weight), 1, 1) for one in (x, weight, bias)))
     return y.view(x.shape)
+
+
+def cudnn_pointwise(x: Tensor, weight: Tensor, *scale_and_bias: Tensor) -> Tensor:
+    """It applies the two and a ReLU to its input. Without them, it sums its output's moments."""
+    y = x.new_empty(len(x), *x.shape[2:], len(weight)).movedim(-1, 1)
+    if scale_and_bias:
+        _execute(_narrow, (x, weight, *(_as_pixel(one) for one in scale_and_bias)), [y])
+    else:
+        sums = x.new_empty(2, len(weight), dtype=torch.float32)
+        _execute(_widen, (x, weight), (y, *map(_as_pixel, sums)))
+    return y
+
+
+def _as_pixel(vector: Tensor) -> Tensor:
+    return vector.view(1, 1, 1, -1).movedim(-1, 1)
