@@ -42,3 +42,8 @@ def expect_number(op: str, name: str, value: object) -> None:
 
 def _integer(value: Any) -> Any:
     return value if isinstance(value, (int, torch.SymInt, Proxy)) else operator.index(value)
+
+
+def axes_of(op: str) -> int:
+    """Of a name such as conv2d."""
+    return int(op[-2])

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_ext._ops import dispatch
-from torch_ext._ops.arguments import Size, integers
-from torch_ext._ops.avg_pool_geometry import Window, axes_of, geometry, read_window, stock_arguments
+from torch_ext._ops.arguments import Size, axes_of, integers
+from torch_ext._ops.avg_pool_geometry import Window, geometry, read_window, stock_arguments
 from torch_ext._ops.layout import empty_in_format, is_channels_last
 from torch_ext._ops.op import Flow, Kept, Part, Step, Tensors
 from torch_ext._ops.run import call, run

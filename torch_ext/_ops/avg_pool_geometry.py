@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_ext._ops.arguments import Size, integers
+from torch_ext._ops.arguments import Size, axes_of, integers
 
 # Each axis's kernel, then each stride, then each padding; whether padding counts; and the divisor
 # or 0. A kernel of 0 adapts to the sizes.
@@ -16,10 +16,6 @@ class Geometry(NamedTuple):
     shape: tuple[int, ...]
     window: Window
     is_batched: bool
-
-
-def axes_of(op: str) -> int:
-    return int(op[-2])
 
 
 def read_window(

@@ -20,7 +20,7 @@ from torch_ext._ops.activation import (
     activation_forward,
     stock_activation,
 )
-from torch_ext._ops.arguments import Size, integers
+from torch_ext._ops.arguments import Size, axes_of, integers
 from torch_ext._ops.batch_norm import Norm, as_applied, as_running, take_pending
 from torch_ext._ops.depthwise_kernels import Window
 from torch_ext._ops.op import Fact, Flow, Kept, Part, Step, Tensors
@@ -399,7 +399,7 @@ class Depthwise(Step):
     @classmethod
     def from_call(cls, function: str, arguments: Mapping[str, Any]) -> Step:
         given = {name: value for name, value in arguments.items() if name != "groups"}
-        step = cls(int(function[-2]), **given)
+        step = cls(axes_of(function), **given)
         step.channels = arguments.get("groups", 0)
         return step
 

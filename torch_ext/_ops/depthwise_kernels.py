@@ -186,3 +186,10 @@ flop_counter.register_flop_formula(
 flop_counter.register_flop_formula(
     [_OPS._depthwise_backward, _OPS._depthwise_normed_backward, _OPS._depthwise3d_backward]
 )(_count_backward)
+
+
+def transposed_3d(gradient: Tensor, weight: Tensor, window: Window, sizes: Shape) -> Tensor:
+    """The gradient of an input of these `sizes`."""
+    like = empty_in_format_of(gradient, sizes)
+    found: Tensor = backward_3d(gradient, like, weight, None, window, True, False, False)[0]
+    return found

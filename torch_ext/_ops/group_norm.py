@@ -12,13 +12,11 @@ from torch import Tensor
 
 from torch_ext._ops import dispatch, layout
 from torch_ext._ops.activation import (
-    PIECEWISE_LINEAR,
-    activation_backward,
     activation_code,
-    activation_forward,
     stock_activation,
 )
 from torch_ext._ops.arguments import expect_number, integers
+from torch_ext._ops.ending import Ending, Remains
 from torch_ext._ops.op import RECORDS, Fact, Flow, Kept, Part, Step, Tensors
 from torch_ext._ops.run import call, run
 
@@ -164,43 +162,31 @@ class GroupNorm(Step):
         """Updates the running statistics, if there are any."""
 
     def forward(self, flow: Flow, following: Step | None) -> Kept:
-        input, (weight, bias, residual), slope = flow.tensor, self.tensors(), self.negative_slope
-        self.has_residual, given = residual is not None, self._given_statistics()
-        # Backward cannot see past a residual. A ReLU's slope can then be read off the result, and
-        # any other needs what comes before it.
-        is_kept = self.has_residual and self.code and flow.differentiates
-        is_apart = is_kept and self.activation != "relu"
-        code = 0 if is_apart else self.code
-        arguments = input, self.num_groups, weight, bias, *given, code, slope
-        output, statistics = _forward(*arguments, self.eps, residual)
-        self._track(input, statistics)
-        flow.tensor = activation_forward(output, self.code, slope) if is_apart else output
-        is_smooth = is_kept and self.code not in PIECEWISE_LINEAR  # for its second derivative
-        return (
-            input,
-            weight,
-            bias,
-            residual if is_smooth else None,
-            output if is_kept else None,
-            statistics,
-            *given,
+        input, (weight, bias, residual), given = (
+            flow.tensor,
+            self.tensors(),
+            self._given_statistics(),
         )
+        # Backward works the activation's input out again, but cannot see past a residual.
+        is_kept = bool(residual is not None and self.code and flow.differentiates)
+        ending = self.ending = Ending(self.code, self.negative_slope, residual is not None, is_kept)
+        arguments = input, self.num_groups, weight, bias, *given, ending.kernels_code
+        output, statistics = _forward(*arguments, self.negative_slope, self.eps, residual)
+        self._track(input, statistics)
+        flow.tensor = ending.finish(output)
+        return input, weight, bias, *ending.keep(residual, output), statistics, *given
 
     def backward(self, flow: Flow, kept: Kept, needs: Sequence[bool], before: Kept) -> Tensors:
-        input, weight, bias, _, output, statistics, *given = kept
-        gradient, code = flow.tensor, self.code
-        if output is not None:
-            gradient, code = activation_backward(gradient, output, code, self.negative_slope), 0
+        input, weight, bias, _, value, statistics, *given = kept
+        gradient, code = self.ending.backward(flow.tensor, value), self.code if value is None else 0
         arguments = input, self.num_groups, weight, bias, *given, code, self.negative_slope
         flow.tensor, *found = _backward(*arguments, gradient, statistics, needs[0])
-        return *found, gradient if self.has_residual else None
+        return *found, gradient if self.ending.has_residual else None
 
     def restore(self, kept: Kept, gradient: Tensor) -> Kept:
-        is_missing = self.has_residual and kept[3] is None
-        return *kept[:3], dispatch.zeros_for(gradient) if is_missing else kept[3]
+        return *kept[:3], self.ending.restore(kept[3], gradient)
 
     def replay(self, input: Tensor, tensors: Sequence[Any], kept: Kept) -> Tensor:
-        """Without the residual, the activation's input takes its value from what was kept."""
         (weight, bias, residual), (*_, own_residual, value, _, mean, variance) = tensors, kept
         rows = input.to(dispatch.accumulator_of(input.dtype))
         rows = rows.reshape(len(input), self.num_groups or input.size(1), -1)
@@ -213,16 +199,14 @@ class GroupNorm(Step):
         output = output if weight is None else output * weight.view(shape)
         output = output if bias is None else output + bias.view(shape)
         output = (output if residual is None else output + residual).to(input.dtype)
-        if value is not None and own_residual is None:
-            output = output - output.detach() + value.detach()
-        return stock_activation(output, self.code, self.negative_slope)
+        return self.ending.replay(output, Remains(own_residual, value))
 
     def hosts(self) -> frozenset[Part]:
         return _HOSTS if self.activation is None else frozenset()
 
     def describe(self) -> Sequence[Fact]:
         return (
-            Fact(self.has_residual, "with a residual", "residual sums"),
+            Fact(self.ending.has_residual, "with a residual", "residual sums"),
             Fact(self.activation is not None, f"with {self.activation}", "activations"),
         )
 

@@ -14,14 +14,12 @@ from torch.utils.flop_counter import register_flop_formula
 
 from torch_ext._ops import dispatch
 from torch_ext._ops.activation import (
-    PIECEWISE_LINEAR,
-    activation_backward,
     activation_code,
-    activation_forward,
     stock_activation,
 )
 from torch_ext._ops.batch_norm import Norm, as_applied, take_pending
 from torch_ext._ops.batch_norm_kernels import fake_moments
+from torch_ext._ops.ending import Ending, Remains
 from torch_ext._ops.layout import empty_in_format_of, empty_with_strides_of
 from torch_ext._ops.op import Fact, Flow, Gate, Kept, Part, Step, Tensors
 from torch_ext._ops.run import call, run
@@ -159,31 +157,22 @@ class Excite(Step):
     def forward(self, flow: Flow, following: Step | None) -> Kept:
         input, (*parameters, residual) = flow.tensor, self.tensors()
         self.prologue, norm = take_pending(flow)
-        self.has_residual = residual is not None
+        is_kept = bool(self.code and flow.differentiates)
+        ending = self.ending = Ending(self.code, self.negative_slope, residual is not None, is_kept)
         self.is_pending = following is not None and following.applies_gate()
         if self.is_pending:
             gates, saved = _gates(input, *parameters, *self._options(), *norm)
             flow.gate = Gate(gates, norm)
-            return input, *parameters, None, saved, None
+            return input, *parameters, *Remains(), saved
 
-        # A ReLU's slope can be read off the result. Any other needs what comes before it.
-        is_apart = flow.differentiates and self.activation not in (None, "relu")
-        after = 0 if is_apart else self.code, self.negative_slope
-        output, saved = _forward(input, *parameters, *self._options(), *norm, residual, *after)
-        flow.tensor = activation_forward(output, self.code, after[1]) if is_apart else output
-        is_smooth = self.code and self.code not in PIECEWISE_LINEAR  # for its second derivative
-        return (
-            input,
-            *parameters,
-            residual if is_smooth else None,
-            saved,
-            output if self.code else None,
-        )
+        after = residual, ending.kernels_code, self.negative_slope
+        output, saved = _forward(input, *parameters, *self._options(), *norm, *after)
+        flow.tensor = ending.finish(output)
+        return input, *parameters, *ending.keep(residual, output), saved
 
     def backward(self, flow: Flow, kept: Kept, needs: Sequence[bool], before: Kept) -> Tensors:
-        (*arguments, _, saved, output), gradient, norm = kept, flow.tensor, self.prologue
-        if output is not None:
-            gradient = activation_backward(gradient, output, self.code, self.negative_slope)
+        (*arguments, _, value, saved), norm = kept, self.prologue
+        gradient = self.ending.backward(flow.tensor, value)
         flow.tensor, *found, moments = _backward(
             *arguments,
             *self._options(),
@@ -195,21 +184,16 @@ class Excite(Step):
         )
         if norm is not None:
             flow.moments, flow.is_finished = moments, True
-        return *found, gradient if self.has_residual else None
+        return *found, gradient if self.ending.has_residual else None
 
     def restore(self, kept: Kept, gradient: Tensor) -> Kept:
         *others, residual, _, _ = kept
-        is_missing = self.has_residual and residual is None
-        return *others, dispatch.zeros_for(gradient) if is_missing else residual
+        return *others, self.ending.restore(residual, gradient)
 
     def replay(self, input: Tensor, tensors: Tensors, kept: Kept) -> Tensor:
-        """Without the residual, the activation's input takes its value from what was kept."""
-        bare, (*_, residual, _, value) = copy.copy(self), kept
+        bare = copy.copy(self)
         bare.code = 0
-        output = Step.replay(bare, input, tensors, ())
-        if self.code and self.has_residual and residual is None:
-            output = output - output.detach() + value.detach()
-        return stock_activation(output, self.code, self.negative_slope)
+        return self.ending.replay(Step.replay(bare, input, tensors, ()), Remains(*kept[-3:-1]))
 
     def hosts(self) -> frozenset[Part]:
         return _HOSTS
@@ -219,7 +203,7 @@ class Excite(Step):
             Fact(self.is_stand_in, "a whole squeeze-excite", "squeeze-excites"),
             Fact(self.prologue is not None, "applies a norm"),
             Fact(self.is_pending, "its gate applied by the next layer"),
-            Fact(self.has_residual, "with a residual", "residual sums"),
+            Fact(self.ending.has_residual, "with a residual", "residual sums"),
             Fact(self.activation is not None, f"with {self.activation}", "activations"),
         )
 

@@ -98,10 +98,8 @@ class Transposed3d(Step):
     def forward(self, flow: Flow, following: Step | None) -> Kept:
         input, sides = flow.tensor, (pad for pad in self.padding for _ in range(2))
         self.window = *self.stride, *sides, *self.dilation
-        like = layout.empty_in_format_of(input, self.result_sizes(input.shape))
-        flow.tensor, *_ = kernels.backward_3d(
-            input, like, self.weight, None, self.window, True, False, False
-        )
+        sizes = self.result_sizes(input.shape)
+        flow.tensor = kernels.transposed_3d(input, self.weight, self.window, sizes)
         if self.bias is not None:
             flow.tensor += self.bias.to(input.dtype)[:, None, None, None]
         return input, self.weight, self.bias

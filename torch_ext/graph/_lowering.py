@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_ext import dtypes
+from torch_ext._ops import dispatch
 from torch_ext._ops.activation import ARITHMETIC
 from torch_ext.dtypes import DataType, Layout
 from torch_ext.graph import _inference, _memory
@@ -90,7 +91,7 @@ class Lowering:
 
     @property
     def accumulator(self) -> torch.dtype:
-        return torch.promote_types(self.dtype, torch.float32)
+        return dispatch.accumulator_of(self.dtype)
 
     def _compute(self, node: Node) -> DataType:
         return self.target.compute if node.compute is DataType.NOT_SET else node.compute

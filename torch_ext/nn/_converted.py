@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_ext._ops import stand_in
+from torch_ext._ops.activation import describe_activation
 from torch_ext._ops.op import Step
 from torch_ext._ops.run import call
 
@@ -62,3 +63,20 @@ class Default:
             return Module.__getattr__(layer, self._name)
         except AttributeError:
             return self._value_of(layer)
+
+
+class ActivatedLayer(Layer):
+    # A converted layer applies no activation, whatever it holds by these names.
+    activation: Any = Default(lambda _: None)
+    negative_slope: Any = Default(lambda _: 0.01)
+
+    def _own_step(self) -> Step:
+        step = super()._own_step()
+        vars(step).update(activation=self.activation, negative_slope=self.negative_slope)
+        return step
+
+    def extra_repr(self) -> str:
+        stock: str = super().extra_repr()
+        if self._is_converted:
+            return stock
+        return stock + describe_activation(self.activation, self.negative_slope)

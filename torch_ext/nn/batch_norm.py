@@ -72,16 +72,35 @@ class _Fused(Layer, _BatchNorm):
 
 
 class BatchNorm1d(_Fused, torch.nn.BatchNorm1d, record=Norm):
-    """`torch.nn.BatchNorm1d`, then an optional residual and `activation`."""
+    """`torch.nn.BatchNorm1d` of (N, C) or (N, C, L), then an optional residual and `activation`.
+
+    It takes the stock layer's arguments. The others, and the call, are those of our `BatchNorm2d`.
+    """
 
 
 class BatchNorm2d(_Fused, torch.nn.BatchNorm2d, record=Norm):
-    """`torch.nn.BatchNorm2d`, then an optional residual and `activation`."""
+    """`torch.nn.BatchNorm2d` of (N, C, H, W), then an optional residual and `activation`.
+
+    `layer(input, residual=None)` is `activation(norm(input) + residual)`.
+    It keeps the input's memory format.
+
+    Args:
+        *args, **kwargs: the stock layer's: `num_features`, `eps`, `momentum`, `affine` and so on.
+        activation: None, "relu", "relu6", "leaky_relu", "silu", "hardswish" or "gelu".
+        negative_slope: for "leaky_relu".
+    """
 
 
 class BatchNorm3d(_Fused, torch.nn.BatchNorm3d, record=Norm):
-    """`torch.nn.BatchNorm3d`, then an optional residual and `activation`."""
+    """`torch.nn.BatchNorm3d` of (N, C, D, H, W), then an optional residual and `activation`.
+
+    It takes the stock layer's arguments. The others, and the call, are those of our `BatchNorm2d`.
+    """
 
 
 class SyncBatchNorm(_Fused, torch.nn.SyncBatchNorm, record=Norm):
-    """`torch.nn.SyncBatchNorm`, then an optional residual and `activation`. Runs on CPUs too."""
+    """`torch.nn.SyncBatchNorm` of (N, C, ...), then an optional residual and `activation`.
+
+    It takes the stock layer's arguments. The others, and the call, are those of our `BatchNorm2d`.
+    It runs on CPUs too, and the ranks' batches may be uneven or empty.
+    """

@@ -5,19 +5,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from torch_ext._ops.activation import activation_code, describe_activation
+from torch_ext._ops.activation import activation_code
 from torch_ext._ops.depthwise import Depthwise
 from torch_ext._ops.depthwise3d import Depthwise3d
 from torch_ext._ops.depthwise_glu import depthwise_conv2d_glu
-from torch_ext._ops.op import Step
-from torch_ext.nn._converted import Default, Layer
+from torch_ext.nn._converted import ActivatedLayer
 
 
-class _Depthwise(Layer, torch.nn.modules.conv._ConvNd):
-    # A converted layer applies no activation, whatever it holds by these names.
-    activation: Any = Default(lambda _: None)
-    negative_slope: Any = Default(lambda _: 0.01)
-
+class _Depthwise(ActivatedLayer, torch.nn.modules.conv._ConvNd):
     def __init__(
         self,
         channels: int,
@@ -68,35 +63,49 @@ class _Depthwise(Layer, torch.nn.modules.conv._ConvNd):
         if "activation" not in state:  # 0.1 marked its converted layers in no other way
             self._is_converted = True
 
-    def _own_step(self) -> Step:
-        step = super()._own_step()
-        vars(step).update(activation=self.activation, negative_slope=self.negative_slope)
-        return step
-
-    def extra_repr(self) -> str:
-        stock: str = super().extra_repr()
-        if self._is_converted:
-            return stock
-        return stock + describe_activation(self.activation, self.negative_slope)
-
 
 class DepthwiseConv1d(_Depthwise, torch.nn.Conv1d, record=Depthwise):
     """`Conv1d(channels, channels * multiplier, ..., groups=channels)`, then `activation`.
 
-    `padding` may also be "causal".
+    As `DepthwiseConv2d`, for (N, C, L) or (C, L). `padding` may also be "causal": all of it goes
+    before the sequence. A (B, L, C) tensor goes in as `x.transpose(1, 2)`, with no copy.
     """
 
 
 class DepthwiseConv2d(_Depthwise, torch.nn.Conv2d, record=Depthwise):
-    """`Conv2d(channels, channels * multiplier, ..., groups=channels)`, then `activation`."""
+    """`Conv2d(channels, channels * multiplier, ..., groups=channels)`, then `activation`.
+
+    The input is (N, C, H, W) or (C, H, W), and the result keeps its memory format.
+
+    Args:
+        channels: of the input.
+        kernel_size, stride, dilation: one number, or one each for height and width.
+        padding: likewise, or "same" or "valid".
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        multiplier: filters for each channel.
+        activation: None, "relu", "relu6", "leaky_relu", "silu", "hardswish" or "gelu".
+        negative_slope: for "leaky_relu".
+    """
 
 
 class DepthwiseConv3d(_Depthwise, torch.nn.Conv3d, record=Depthwise3d, converts=False):
-    """`Conv3d(channels, channels * multiplier, ..., groups=channels)`, then `activation`."""
+    """`Conv3d(channels, channels * multiplier, ..., groups=channels)`, then `activation`.
+
+    As `DepthwiseConv2d`, for (N, C, D, H, W) or (C, D, H, W).
+    """
 
 
 class DepthwiseConv2dGLU(torch.nn.Conv2d):
-    """`depthwise_conv2d_glu`, with the state dict of a depthwise `Conv2d` of `channels`."""
+    """`input_activation`, a depthwise 3x3 `Conv2d`, and `values * gate(gates)`, in one kernel.
+
+    It has that convolution's state dict. The result of (N, C, H, W) has C / 2 channels.
+
+    Args:
+        channels: of the input; an even number.
+        kernel_size: only 3.
+        input_activation, gate: any activation that `DepthwiseConv2d` takes.
+        interleaved: whether the values are the even channels, rather than the first half.
+    """
 
     def __init__(
         self,

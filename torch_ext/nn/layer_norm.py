@@ -22,7 +22,12 @@ class _AlongDim(Layer):
 
 
 class LayerNorm(_AlongDim, torch.nn.LayerNorm, record=LayerNormStep, converts=False):
-    """`torch.nn.LayerNorm`. With `dim=1` it normalises the channels of an (N, C, H, W) image."""
+    """`torch.nn.LayerNorm`, of an input with any strides.
+
+    Args:
+        dim: where `normalized_shape` begins among the input's dimensions, if not at the end. With
+            `dim=1`, it normalises the channels of (N, C, H, W) in either memory format.
+    """
 
     def __init__(
         self,
@@ -40,7 +45,12 @@ class LayerNorm(_AlongDim, torch.nn.LayerNorm, record=LayerNormStep, converts=Fa
 
 
 class RMSNorm(_AlongDim, torch.nn.RMSNorm, record=RmsNorm, converts=False):
-    """`torch.nn.RMSNorm`. With `dim=1` it normalises the channels of an (N, C, H, W) image."""
+    """`torch.nn.RMSNorm`, of an input with any strides.
+
+    Args:
+        eps: by default the machine epsilon, as in stock.
+        dim: as in our `LayerNorm`, so that `dim=1` normalises an image's channels.
+    """
 
     def __init__(
         self,
@@ -57,9 +67,10 @@ class RMSNorm(_AlongDim, torch.nn.RMSNorm, record=RmsNorm, converts=False):
 
 
 class GlobalResponseNorm(Layer, torch.nn.Module, record=Response, converts=False):
-    """`torch_ext.functional.global_response_norm`, with the state dict of timm's namesake.
+    """ConvNeXt V2's response norm of (N, C, H, W), with the state dict of timm's namesake.
 
-    Both parameters begin at zero, so it begins as the identity.
+    See `functional.global_response_norm`. Both parameters begin at zero, so it begins as the
+    identity. An (N, H, W, C) tensor goes in as `x.permute(0, 3, 1, 2)`.
     """
 
     def __init__(

@@ -7,8 +7,15 @@ from torch_ext.nn._converted import Layer
 
 
 class SqueezeExcite(Layer, torch.nn.Module, record=Excite, converts=False):
-    """`torch_ext.functional.squeeze_excite`. Its state dict is that of torchvision's
-    `SqueezeExcitation` and timm's `SEModule`: `fc1` and `fc2` hold the parameters, and never run.
+    """Scales each channel of (N, C, H, W) by a gate that two small layers make of the means.
+
+    Its state dict is that of torchvision's `SqueezeExcitation` and timm's `SEModule`: `fc1` and
+    `fc2` hold the parameters, and never run.
+
+    Args:
+        reduced_channels: between the two layers.
+        activation: None, "relu", "relu6", "leaky_relu", "silu", "hardswish" or "gelu".
+        gate: "sigmoid" or "hardsigmoid".
     """
 
     def __init__(

@@ -47,11 +47,10 @@ def convolve(
 def input_gradient(
     window: Window, loss: Tensor, weight: Tensor, _: None, shape: Sequence[int]
 ) -> Tensor:
-    image = empty_in_format_of(loss, shape)
     if weight.size(1) == 1:
-        return kernels.backward_3d(loss, image, weight, None, window, True, False, False)[0]  # type: ignore[no-any-return]
+        return kernels.transposed_3d(loss, weight, window, shape)
     stock = _Stock(window, shape, weight.shape)
-    gradient = stock.backward(loss, image, weight, 0)
+    gradient = stock.backward(loss, empty_in_format_of(loss, shape), weight, 0)
     return F.pad(gradient, [-side for side in stock.sides]) if any(stock.sides) else gradient
 
 
