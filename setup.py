@@ -32,6 +32,7 @@ NVCC_FLAGS = [*FLAGS, "-Xcompiler=-fvisibility=hidden", "-Xfatbin=-compress-all"
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
+    INSTRUCTION_SETS["baseline"] = ["-O2"]  # few machines run its kernels, and all wait for them
     INSTRUCTION_SETS["avx2"] = AVX2
     INSTRUCTION_SETS["avx512"] = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
 
@@ -152,7 +153,7 @@ def gpu_architectures(toolkit: Toolkit) -> list[str]:
 
 
 def host_units() -> list[Path]:
-    """The CPU libraries' host code, with all the ops as one unit. Its date is kept for ninja."""
+    """The host code, with all the ops as one unit. Its date is kept for ninja."""
     unit = Path("build/all_ops.cpp")
     text = "".join(f'#include "{path.relative_to(SOURCES)}"\n' for path in OP_SOURCES)
     if not unit.exists() or unit.read_text() != text:
@@ -179,7 +180,7 @@ def cuda_library(toolkit: Path, architectures: list[str]) -> Extension:
     targets = [f"-gencode=arch=compute_{name.split('_')[1]},code={name}" for name in architectures]
     extension = library(
         "_cuda",
-        [*HOST_SOURCES, *SOURCES.rglob("*.cu")],
+        [*host_units(), *SOURCES.rglob("*.cu")],
         {
             "cxx": [*HOST_FLAGS, "-DUSE_CUDA"],
             "nvcc": [*NVCC_FLAGS, *targets],

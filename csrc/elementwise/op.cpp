@@ -52,10 +52,10 @@ void lay_out(Problem& p, const Argument& a, const Argument& b, const Argument& r
 // An int64 stands for eight flags.
 Operand operand_of(const Argument& tensor) {
   using enum torch::headeronly::ScalarType;
-  for (const auto [type, storage] : {std::pair{Bool, Storage::boolean},
-                                     {Char, Storage::int8},
-                                     {Byte, Storage::uint8},
-                                     {Long, Storage::eight_flags}}) {
+  for (const auto& [type, storage] : {std::pair{Bool, Storage::boolean},
+                                      {Char, Storage::int8},
+                                      {Byte, Storage::uint8},
+                                      {Long, Storage::eight_flags}}) {
     if (tensor.scalar_type() == type) return {{0, tensor.data, DType::float16}, storage};
   }
   return {{0, tensor.data, tensor.dtype()}};
