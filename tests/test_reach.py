@@ -73,6 +73,21 @@ def test_subclasses_with_code_of_their_own(name, value, when):
     torch.testing.assert_close(ours[0](image()), stock[0](image()))
 
 
+@pytest.mark.parametrize("kind", [timm.layers.GroupNorm1, timm.layers.LayerNorm2d])
+def test_norms_that_override_forward(kind, device):
+    stock = nn.Sequential(nn.Conv2d(4, 4, 1), kind(4)).to(device, torch.float64)
+    for parameter in stock.parameters():
+        nn.init.normal_(parameter)
+    ours, x = torch_ext.accelerate(copy.deepcopy(stock)), image().contiguous().to(device)
+    assert type(ours[1]) is kind
+    with torch.no_grad():
+        ours(x)  # the first call may ask stock for its strides
+    with stock_ops() as left:
+        found = step(ours, x)
+    torch.testing.assert_close(found, step(stock, x))
+    assert not left.keys() & {"group_norm", "layer_norm"}
+
+
 def test_explain_names_a_subclass_that_is_left(capsys):
     kind = subclass(nn.Conv2d, stride=property(lambda self: (2, 1), lambda self, value: None))
     torch_ext.explain(nn.Sequential(kind(4, 4, 3, groups=4)).double(), image())
