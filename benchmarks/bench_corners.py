@@ -1,124 +1,162 @@
-"""A seeded sample of every depthwise, norm and pooling layer of a dozen models, against stock."""
+"""A seeded sample of every operator, at odd sizes and from models that nothing was tuned on."""
 
 import argparse
-import contextlib
-import copy
 import functools
 import itertools
 import math
 import random
 import re
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import timm
 import torch
-import torchvision
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Module
 
-import torch_ext
-from benchmarks import harness, report, timing, turns
+from benchmarks import (
+    bench_glu,
+    bench_layer_norm,
+    bench_squeeze_excite,
+    harness,
+    report,
+    timing,
+    turns,
+)
+from benchmarks.drawn_layers import Layer, distinct_layers
+from torch_ext import functional
 from torch_ext._bench import timing_on
+from torch_ext.causal_conv1d import causal_conv1d_fn
 
-TIMM = "mobilenetv2_100 mobilenetv3_large_100 mobilenetv4_conv_medium efficientnet_b0 convnext_tiny"
-TIMM += " resnet50d regnety_008 rexnet_100 mixnet_m"
-TORCHVISION = "shufflenet_v2_x1_0 densenet121 inception_v3"
-BATCHES, SIZES = (1, 32, 256), (224, 299)
-DTYPES = torch.bfloat16, torch.float16, torch.float32
-SAMPLE = {"depthwise": 140, "norm": 100, "pooling": 60}
-MOST_ELEMENTS = 2**27  # so that several processes can hold their float64 references
-KINDS = {
-    "depthwise": torch.nn.Conv2d,
-    "norm": torch.nn.BatchNorm2d,
-    "pooling": (torch.nn.AvgPool2d, torch.nn.AdaptiveAvgPool2d),
+BATCHES, DTYPES = (1, 7, 50, 200), (torch.bfloat16, torch.float16, torch.float32)
+MOST_ELEMENTS = 2**26  # so that several processes can hold their float64 references
+SAMPLE = {
+    "depthwise 2d": 70,
+    "depthwise 1d": 24,
+    "depthwise 3d": 14,
+    "causal conv1d": 10,
+    "gated convolution": 6,
+    "batch norm": 50,
+    "layer norm": 12,
+    "layer norm of channels": 8,
+    "RMS norm": 8,
+    "group norm": 16,
+    "instance norm": 10,
+    "response norm": 8,
+    "average pooling": 32,
+    "max pooling": 16,
+    "squeeze-excite": 16,
 }
+OF_ROWS = "layer norm", "RMS norm"  # which have one layout
 
 
-class Layer(NamedTuple):
-    group: str
-    text: str
-    module: Module
-    shape: tuple[int, ...]  # of one image
+class Case(NamedTuple):
+    layer: Layer
+    batch: int
+    dtype: torch.dtype
+    layout: str
 
 
-def describe(module: Any) -> tuple[str, Module] | None:
-    if isinstance(module, torch.nn.BatchNorm2d):
-        return "", torch.nn.BatchNorm2d(module.num_features, device="meta")
-    if type(module) is torch.nn.Conv2d and module.groups == module.in_channels > 1:
-        return f"k{module.kernel_size[0]} s{module.stride[0]}", module
-    if type(module) is torch.nn.AvgPool2d:
-        return f"k{module.kernel_size} s{module.stride} p{module.padding}", module
-    return ("global", module) if type(module) is torch.nn.AdaptiveAvgPool2d else None
+def sample(device: str, seed: int) -> Iterator[Case]:
+    layers, draw = distinct_layers(), random.Random(seed)
+    batches, dtypes = (BATCHES, DTYPES) if device == "cuda" else (BATCHES[:2], DTYPES[2:])
+    for operator, count in SAMPLE.items():
+        own = [layer for layer in layers if layer.operator == operator]
+        layouts = ["first"] if operator in OF_ROWS else ["last", "first"]
+        every = [
+            case
+            for case in itertools.starmap(Case, itertools.product(own, batches, dtypes, layouts))
+            if case.batch * math.prod(case.layer.shape) < MOST_ELEMENTS >> 5 * (device == "cpu")
+            if case.batch * math.prod(case.layer.shape[1:]) > 1
+        ]
+        yield from draw.sample(every, count if device == "cuda" else count // 3)
 
 
-def without_weights(make: Callable[[], Module]) -> Module:
-    with contextlib.suppress(RuntimeError), torch.device("meta"):  # some work out sizes in tensors
-        return make()
-    return make().to("meta")
+def parameter_shapes(layer: Layer) -> Sequence[tuple[int, ...]]:
+    channels, units = layer.shape[-1 if layer.operator in OF_ROWS else 0], layer.units
+    if layer.window and "depthwise" in layer.operator:
+        return [(units, 1, *layer.window.kernel)]
+    special: dict[str, Sequence[tuple[int, ...]]] = {
+        "causal conv1d": [(channels, 4), (channels,)],
+        "gated convolution": [(channels, 1, 3, 3), (channels,)],
+        "RMS norm": [(channels,)],
+        "squeeze-excite": [(units, channels, 1, 1), (units,), (channels, units, 1, 1), (channels,)],
+    }
+    return special.get(layer.operator, [(channels,)] * 2 * ("norm" in layer.operator))
 
 
-def distinct_layers() -> list[Layer]:
-    found: dict[tuple[Any, ...], Layer] = {}
+def call(layer: Layer, is_ours: bool, x: Tensor, *parameters: Tensor) -> Any:
+    library: Any = functional if is_ours else F
+    rank, window = x.dim() - 2, layer.window
+    match layer.operator:
+        case "depthwise 1d" | "depthwise 2d" | "depthwise 3d" if window:
+            if is_ours:
+                return getattr(library, f"depthwise_conv{rank}d")(x, *parameters, None, *window[1:])
+            return getattr(F, f"conv{rank}d")(x, *parameters, None, *window[1:], x.size(1))
+        case "causal conv1d":
+            if is_ours:
+                return causal_conv1d_fn(x, parameters[0], parameters[1], activation="silu")
+            y = F.conv1d(x, parameters[0][:, None], parameters[1], padding=3, groups=x.size(1))
+            return F.silu(y[..., :-3])
+        case "gated convolution":
+            if is_ours:
+                return library.depthwise_conv2d_glu(x, *parameters, input_activation="silu")
+            return bench_glu.stock_block(x, *parameters)
+        case "batch norm":
+            return library.batch_norm(x, None, None, *parameters, True)
+        case "layer norm":
+            return library.layer_norm(x, x.shape[-1:], *parameters)
+        case "layer norm of channels":
+            if is_ours:
+                return library.layer_norm(x, x.shape[1:2], *parameters, dim=1)
+            return bench_layer_norm.stock_layer_norm(x, *parameters)
+        case "RMS norm":
+            return library.rms_norm(x, x.shape[-1:], *parameters, 1e-6)
+        case "group norm":
+            return library.group_norm(x, layer.units, *parameters)
+        case "instance norm":
+            return library.instance_norm(x, None, None, *parameters)
+        case "response norm":
+            response = library.global_response_norm if is_ours else bench_layer_norm.stock_response
+            return response(x, *parameters)
+        case "average pooling" if window:
+            return getattr(library, f"avg_pool{rank}d")(x, *window[:3])
+        case "average pooling":
+            return library.adaptive_avg_pool2d(x, 1)
+        case "max pooling" if window:
+            return library.max_pool2d(x, *window)
+        case "squeeze-excite":
+            if is_ours:
+                return library.squeeze_excite(x, *parameters, activation="silu")
+            return bench_squeeze_excite.stock(x, *parameters)
 
-    def note(module: Module, inputs: tuple[Tensor, ...]) -> None:
-        if described := describe(module):
-            group = next(name for name, kind in KINDS.items() if isinstance(module, kind))  # type: ignore[arg-type]
-            shape = tuple(inputs[0].shape[1:])
-            found[group, described[0], shape] = Layer(group, *described, shape)
 
-    makers = [functools.partial(timm.create_model, name) for name in TIMM.split()]
-    for name in TORCHVISION.split():
-        options = {"init_weights": False} if name == "inception_v3" else {}
-        makers.append(functools.partial(torchvision.models.get_model, name, **options))
-    models = list(map(without_weights, makers))
-    with torch.no_grad(), torch.nn.modules.module.register_module_forward_pre_hook(note):
-        for model, size in itertools.product(models, SIZES):
-            model.eval()(torch.empty(2, 3, size, size, device="meta"))
-    return [found[key] for key in sorted(found)]
-
-
-def sample(device: str, seed: int) -> Iterator[tuple[Layer, int, torch.dtype, str]]:
-    layers = distinct_layers()
-    batches, dtypes = (BATCHES, DTYPES) if device == "cuda" else ((1, 8), (torch.float32,))
-    for group, count in SAMPLE.items():
-        own = [layer for layer in layers if layer.group == group]
-        every = list(itertools.product(own, batches, dtypes, ("last", "first")))
-        every = [case for case in every if case[1] * math.prod(case[0].shape) < MOST_ELEMENTS]
-        every = [case for case in every if case[1] * math.prod(case[0].shape[1:]) > 1]
-        yield from random.Random(seed).sample(every, count if device == "cuda" else count // 4)
-
-
-def make_row(layer: Layer, batch: int, dtype: torch.dtype, layout: str, device: str) -> harness.Row:
-    stock = copy.deepcopy(layer.module).to_empty(device=device)
-    getattr(stock, "reset_parameters", lambda: None)()
-    ours = torch_ext.accelerate(copy.deepcopy(stock))
-    shape, names = (batch, *layer.shape), [name for name, _ in stock.named_parameters()]
-    kept_as = dtype if layer.group == "depthwise" else torch.float32
+def make_row(case: Case, device: str) -> harness.Row:
+    layer, shape = case.layer, (case.batch, *case.layer.shape)
+    kept_as = torch.float32 if layer.operator == "batch norm" else case.dtype
 
     def make_arguments() -> list[Tensor]:
-        parameters = [
-            p.detach().to(kept_as, copy=True).requires_grad_() for p in stock.parameters()
-        ]
-        return [harness.random_image(shape, dtype, layout, device), *parameters]
-
-    def call(module: Module, x: Tensor, *parameters: Tensor) -> Any:
-        buffers = {
-            n: b.double() for n, b in module.named_buffers() if x.dtype == torch.float64 and b.dim()
-        }
-        return torch.func.functional_call(
-            module, dict(zip(names, parameters, strict=True)) | buffers, x
+        parameters = (
+            torch.randn(size, dtype=kept_as, device=device) / math.prod(size[1:]) ** 0.5
+            for size in parameter_shapes(layer)
         )
+        image = harness.random_image(shape, case.dtype, case.layout, device)
+        return [image, *map(Tensor.requires_grad_, parameters)]
 
-    name = f"{harness.describe(shape, dtype, layout)} {layer.text}".strip()
-    mine, theirs = (functools.partial(call, module) for module in (ours, stock))
-    floor_bytes = 4 * math.prod(shape) * dtype.itemsize
-    return harness.Row(layer.group, name, make_arguments, mine, theirs, floor_bytes)
+    parts = harness.describe(shape, case.dtype, case.layout), layer.window, layer.units
+    return harness.Row(
+        layer.operator,
+        " ".join(map(str, filter(None, parts))),
+        make_arguments,
+        functools.partial(call, layer, True),
+        functools.partial(call, layer, False),
+        4 * math.prod(shape) * case.dtype.itemsize,
+        is_chain=layer.operator in ("squeeze-excite", "gated convolution"),
+    )
 
 
 def check(row: harness.Row) -> None:
-    """Also lets cuDNN choose its kernels."""
+    """Also has cuDNN prepare its kernels."""
     arguments = row.make_arguments()
     gradient = torch.randn_like(row.ours(*arguments))
     harness.forward_and_backward(row.stock, arguments, gradient)
@@ -163,13 +201,15 @@ def distribution(name: str, records: list[report.Record]) -> report.Record:
     return {"group": name, "rows": len(ratios)} | slow | spread | mean
 
 
-def run_share(job: tuple[argparse.Namespace, int], turn: turns.Turns) -> list[report.Record]:
-    arguments, share = job
+def run_share(
+    arguments: argparse.Namespace, cases: Sequence[Case], turn: turns.Turns
+) -> list[report.Record]:
     device = arguments.device
     with timing_on(device):
+        # PyTorch's default. A search that shares the GPU with other processes can choose worse.
+        torch.backends.cudnn.benchmark = False
         with turn.preparing():
-            cases = list(sample(device, arguments.seed))[share :: arguments.jobs]
-            rows = [make_row(*case, device) for case in cases]
+            rows = [make_row(case, device) for case in cases]
             rows = [row for row in rows if re.search(arguments.only, f"{row.group} {row.name}")]
             for row in rows:
                 check(row)
@@ -179,8 +219,10 @@ def run_share(job: tuple[argparse.Namespace, int], turn: turns.Turns) -> list[re
 
 def main() -> None:
     arguments = report.parse_arguments(__doc__, seed="of the sample", jobs="processes at once")
-    jobs = [(arguments, share) for share in range(arguments.jobs)]
-    records = [record for share in turns.run(run_share, jobs, len(jobs)) for record in share]
+    cases = list(sample(arguments.device, arguments.seed))
+    shares = [cases[first :: arguments.jobs] for first in range(arguments.jobs)]
+    found = turns.run(functools.partial(run_share, arguments), shares, len(shares))
+    records = list(itertools.chain.from_iterable(found))
     groups = {"all": records} | {
         name: [r for r in records if r["group"] == name] for name in SAMPLE
     }

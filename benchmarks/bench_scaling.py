@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -9,13 +10,34 @@ from torch.nn import Module
 import torch_ext
 from benchmarks import harness, report, timing
 from torch_ext import nn
+from torch_ext.causal_conv1d import causal_conv1d_fn
+
+IMAGES, VOLUMES, TOKENS = (128, 96, 56, 56), (16, 56, 16, 56, 56), (8, 4096, 2048)
+
+
+class Causal(torch.nn.Conv1d):
+    def forward(self, x: torch.Tensor) -> Any:
+        return causal_conv1d_fn(x, self.weight[:, 0], self.bias, activation="silu")
+
 
 LAYERS: dict[str, tuple[Callable[[], Module], tuple[int, ...]]] = {
     "depthwise 3x3": (lambda: nn.DepthwiseConv2d(144, 3, padding=1), (256, 144, 56, 56)),
-    "depthwise 7x7": (lambda: nn.DepthwiseConv2d(96, 7, padding=3), (128, 96, 56, 56)),
+    "depthwise 7x7": (lambda: nn.DepthwiseConv2d(96, 7, padding=3), IMAGES),
     "depthwise 31x31": (lambda: nn.DepthwiseConv2d(128, 31, padding=15), (64, 128, 56, 56)),
-    "norm": (lambda: nn.BatchNorm2d(64, activation="relu"), (256, 64, 112, 112)),
-    "pooling": (lambda: nn.AvgPool2d(2), (256, 128, 56, 56)),
+    "depthwise of odd channels": (lambda: nn.DepthwiseConv2d(57, 3), (256, 57, 55, 55)),
+    "depthwise of short lines": (lambda: nn.DepthwiseConv1d(512, 15), (1024, 512, 101)),
+    "depthwise 3x3x3": (lambda: nn.DepthwiseConv3d(56, 3, padding=1), VOLUMES),
+    "causal conv1d": (lambda: Causal(4096, 4096, 4, groups=4096), TOKENS),
+    "gated convolution": (lambda: nn.DepthwiseConv2dGLU(2240), (32, 2240, 32, 32)),
+    "batch norm": (lambda: nn.BatchNorm2d(64, activation="relu"), (256, 64, 112, 112)),
+    "layer norm": (lambda: nn.LayerNorm(96, dim=1), IMAGES),
+    "group norm": (lambda: nn.GroupNorm(32, 96, activation="silu"), IMAGES),
+    "response norm": (lambda: nn.GlobalResponseNorm(96), IMAGES),
+    "squeeze-excite": (lambda: nn.SqueezeExcite(96, 24), IMAGES),
+    "average pooling": (lambda: nn.AvgPool2d(2), (256, 128, 56, 56)),
+    "pooling of odd planes": (lambda: nn.AvgPool2d(3, 1, 1), (128, 288, 35, 35)),
+    "pooling of volumes": (lambda: nn.AvgPool3d(2), VOLUMES),
+    "max pooling": (lambda: nn.MaxPool2d(3, 2, 1), (256, 64, 112, 112)),
 }
 
 
@@ -30,7 +52,7 @@ def figures(call: Callable[[], object], device: str) -> dict[str, float]:
 
 def of_layer(name: str, layout: str, times: int, device: str) -> dict[str, float]:
     make, (batch, *others) = LAYERS[name]
-    shape = (times * (batch if device == "cuda" else batch // 32), *others)
+    shape = (times * (batch if device == "cuda" else max(batch // 32, 1)), *others)
     layer = make().to(device, torch.bfloat16)
     x = harness.random_image(shape, torch.bfloat16, layout, device)
     gradient = torch.randn_like(layer(x))
