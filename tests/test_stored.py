@@ -26,7 +26,7 @@ def test_pickled_model(name):
 
 
 @pytest.mark.parametrize("reverts", [False, True])
-@pytest.mark.parametrize("name", ["layers_0.1.pt", "gate_0.1.pt"])
+@pytest.mark.parametrize("name", ["layers_0.1.pt", "gate_0.1.pt", "layers_0.2.pt"])
 def test_every_layer_class_and_mixin(name, reverts, device):
     if name.startswith("gate"):
         pytest.importorskip("diffusers")
@@ -58,7 +58,7 @@ def test_pickled_blocks_still_fuse():
         assert not called & {"aten::relu", "aten::hardtanh", "aten::silu"}, label
 
 
-@pytest.mark.parametrize("name", ["adamw_0.1.pt", "adamw_modes_0.1.pt"])
+@pytest.mark.parametrize("name", ["adamw_0.1.pt", "adamw_modes_0.1.pt", "adamw_0.2.pt"])
 def test_optimizers_go_on_as_they_would_have(name, device):
     for pickled, state_dict, expected in load(name):
         loaded = type(pickled)([p.detach().to(device, copy=True) for p in params_of(pickled)])
@@ -72,13 +72,16 @@ def test_optimizers_go_on_as_they_would_have(name, device):
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="torch 2.14 exported these programs")
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")
 @pytest.mark.parametrize("name", ["training", "decomposed"])
-def test_exported_program(name):
-    results, program = load("programs_0.1.pt"), torch.export.load(STORED / f"{name}_0.1.pt2")
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_exported_program(name, release):
+    results = load(f"programs_{release}.pt")
+    program = torch.export.load(STORED / f"{name}_{release}.pt2")
     torch.testing.assert_close(program.module()(results["input"]), results[name])
 
 
-def test_graph_with_every_node(device):
-    text, buffers = (STORED / "every_node_1.json").read_text(), load("every_node_1.pt")
+@pytest.mark.parametrize("name", ["every_node_1", "new_nodes_0.2"])
+def test_graph_with_every_node(name, device):
+    text, buffers = (STORED / f"{name}.json").read_text(), load(f"{name}.pt")
     rig = Rig(device)
     rig.graph = torch_ext.graph.pygraph(device=device)
     rig.graph.deserialize(text)
