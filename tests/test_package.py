@@ -17,6 +17,7 @@ from expecttest import assert_expected_inline
 import torch_ext
 from tests.cases import TINY
 from tests.checks import check
+from tests.reference import plain_signature
 from torch_ext import __main__ as command_line
 from torch_ext import _library
 
@@ -41,9 +42,7 @@ def surface_of(path, value):
         return [f"{path}: {', '.join(value.__members__)}"]
     if not callable(value) or (isinstance(value, type) and issubclass(value, Exception)):
         return [path]
-    signature = inspect.signature(value)
-    plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    lines = [f"{path}{inspect.Signature(plain)}"]
+    lines = [f"{path}{plain_signature(value)}"]
     if isinstance(value, type) and ".graph." in path:
         for name, member in inspect.getmembers(value):
             lines += [] if name.startswith("_") else surface_of(f"  .{name}", member)
