@@ -12,11 +12,6 @@ constexpr int kLineThreads = 128, kLineItems = 512, kPlaneItems = 128,
               kSegments = 256;           // a block's
 constexpr int kStripBytes[] = {16, 24};  // of a column that a thread walks down, at stride 1 and 2
 
-// Parts of equal size, and no larger than `most`.
-int even_part(int total, int64_t most) {
-  return ceil_div(total, ceil_div(total, std::max<int64_t>(most, 1)));
-}
-
 bool is_dense(const View& view, int batch, int64_t height, int64_t width) {
   return view.w == 1 && (height == 1 || view.h == width) && height * width < 1 << 29 &&
          (batch == 1 || view.n == height * width);
@@ -72,11 +67,10 @@ std::optional<Pass> plan_stretches(const Problem& p, const DeviceLimits& limits)
   const int64_t written = int64_t(tiling.planes) * std::min(tiling.rows, h.targets) *
                           std::min(tiling.columns, w.targets);
   const int all = tiling.planes * strips * tiling.across.value;
-  const int64_t shared_bytes =
-      stretch_bytes(read, bytes) + stretch_bytes(written, bytes) + (beyond ? all * 8 : 0);
+  const int64_t target_offset = stretch_bytes(read, bytes) + (beyond ? round_up(all * 8, 16) : 0);
+  const int64_t shared_bytes = target_offset + stretch_bytes(written, bytes);
   if (2 * shared_bytes > limits.shared_per_block) return {};
-  tiling.target_offset = stretch_bytes(read, bytes) + (beyond ? round_up(all * 8, 16) : 0);
-  pass.shared_bytes = tiling.target_offset + stretch_bytes(written, bytes);
+  tiling.target_offset = target_offset, pass.shared_bytes = shared_bytes;
   pass.threads = round_up(beyond    ? ceil_div(all, kOwnSegments)
                           : is_line ? even_part(all, kLineThreads)
                                     : all,

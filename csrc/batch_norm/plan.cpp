@@ -101,22 +101,20 @@ class Search {
   Plan chosen() {
     if (!p_.channels_last()) {
       try_groups_of(1);
-      return best_.chosen();
-    }
-    if (p_.rows.copies > 1) {
-      for (int channels = kFewestFoldedPlanes; p_.rows.are_planes && channels <= 128;
-           channels *= 2) {
+    } else if (p_.rows.are_planes) {
+      for (int channels = kFewestFoldedPlanes; channels <= 128; channels *= 2) {
         try_groups_of(channels);
       }
-      if (!p_.rows.are_planes) try_groups_of(p_.channels);
-      return best_.chosen();
+    } else if (p_.rows.copies > 1) {
+      try_groups_of(p_.channels);
+    } else {
+      // A group starts on a byte of the mask, and is best a whole number of sectors.
+      const int step = std::max(8, 2 * width_), all = round_up(p_.channels, 8);
+      for (int channels = step; channels < std::min(all, 257); channels += step) {
+        try_groups_of(channels);
+      }
+      if (all <= 256) try_groups_of(all);
     }
-    // A group starts on a byte of the mask, and is best a whole number of sectors.
-    const int step = std::max(8, 2 * width_), all = round_up(p_.channels, 8);
-    for (int channels = step; channels < std::min(all, 257); channels += step) {
-      try_groups_of(channels);
-    }
-    if (all <= 256) try_groups_of(all);
     return best_.chosen();
   }
 
@@ -264,7 +262,7 @@ Plan plan_cpu(const Problem& p) {
   constexpr int kTasks = 64, kSmallestPart = 64;
   Plan plan{.channels_last = p.channels_last(), .channels = 1};
   if (plan.channels_last) {
-    plan.channels = round_up(ceil_div(p.channels, ceil_div(p.channels, kStripElements)), 16);
+    plan.channels = round_up(even_part(p.channels, kStripElements), 16);
   }
   plan.groups = ceil_div(p.channels, plan.channels);
 

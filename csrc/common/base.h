@@ -30,6 +30,12 @@ HOST_DEVICE constexpr auto round_up(A a, B b) {
   return ceil_div(a, b) * b;
 }
 
+// The size of the fewest equal parts, no larger than `most`, that cover `total`.
+template <typename Int>
+constexpr Int even_part(Int total, int64_t most) {
+  return ceil_div(total, ceil_div(total, most > 1 ? most : 1));
+}
+
 // Part `index` of [0, total) cut into `parts` ranges whose lengths differ by at most one.
 template <typename Int>
 struct Share {

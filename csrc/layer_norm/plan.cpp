@@ -15,7 +15,7 @@ Plan cpu_plan(const Problem& p) {
 }
 
 // Blocks stay for as many turns as there are, and all take the same number if they can.
-int blocks_for(int64_t turns, int resident) { return ceil_div(turns, ceil_div(turns, resident)); }
+int blocks_for(int64_t turns, int resident) { return even_part(turns, resident); }
 
 // The team that leaves the fewest threads idle. It is a power of two, or else whole warps.
 std::optional<Plan> rows_plan(const Problem& p, int wide, const DeviceLimits& limits) {

@@ -162,11 +162,8 @@ class GroupNorm(Step):
         """Updates the running statistics, if there are any."""
 
     def forward(self, flow: Flow, following: Step | None) -> Kept:
-        input, (weight, bias, residual), given = (
-            flow.tensor,
-            self.tensors(),
-            self._given_statistics(),
-        )
+        input, (weight, bias, residual) = flow.tensor, self.tensors()
+        given = self._given_statistics()
         # Backward works the activation's input out again, but cannot see past a residual.
         is_kept = bool(residual is not None and self.code and flow.differentiates)
         ending = self.ending = Ending(self.code, self.negative_slope, residual is not None, is_kept)

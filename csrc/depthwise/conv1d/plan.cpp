@@ -23,10 +23,13 @@ bool suits_window(const Problem& p) {
          p.w.pad < p.w.reach() && p.w.dilation < 1 << 16 && p.w.input + p.w.output < 1 << 29;
 }
 
+bool has_dense_lines(const Problem& p) {
+  return all_images(p, [](const View& view) { return view.w == 1; });
+}
+
 bool suits_conv1d(const Problem& p) {
   return is_one_row(p) && p.w.dilation == 1 && p.w.filter <= kMostLineTaps &&
-         p.w.pad < p.w.filter && p.w.input >= kShortestLine &&
-         all_images(p, [](const View& view) { return view.w == 1; });
+         p.w.pad < p.w.filter && p.w.input >= kShortestLine && has_dense_lines(p);
 }
 
 // The most lanes in one bank of shared memory, if groups of `count` lie so many bytes apart.
@@ -83,7 +86,7 @@ Plan plan_conv1d(const Problem& p, const DeviceLimits& limits, int64_t) {
 }
 
 Plan plan_conv1d_stretch(const Problem& p, const DeviceLimits& limits, int64_t) {
-  if (!suits_window(p) || !all_images(p, [](const View& view) { return view.w == 1; })) return {};
+  if (!suits_window(p) || !has_dense_lines(p)) return {};
   const int bytes = size_of(p.dtype), dilation = p.w.dilation;
   const int extent = p.backward ? std::max(p.w.input, p.w.output) : p.w.output;
   const int threads =
@@ -93,8 +96,7 @@ Plan plan_conv1d_stretch(const Problem& p, const DeviceLimits& limits, int64_t) 
   // A run from each phase of the dilation makes a span.
   Conv1dStretchPlan plan{{.kernel = Kernel::conv1d_stretch, .stages = kStretchStages}};
   const int span = stretch_columns(bytes) * dilation, all_spans = ceil_div(extent, span);
-  plan.tiles = ceil_div(all_spans, threads / dilation);
-  const int spans = ceil_div(all_spans, plan.tiles), runs = spans * dilation;
+  const int spans = even_part(all_spans, threads / dilation), runs = spans * dilation;
   plan.length = spans * span, plan.runs = runs, plan.dilation = Divisor(dilation);
   plan.tiles = ceil_div(all_spans, spans);
 
@@ -102,8 +104,7 @@ Plan plan_conv1d_stretch(const Problem& p, const DeviceLimits& limits, int64_t) 
   const bool joins = plan.tiles == 1 && has_lines_of(p.input, p.w.input) &&
                      has_lines_of(p.grad_input, p.w.input) && has_lines_of(p.output, p.w.output) &&
                      has_lines_of(p.grad_output, p.w.output);
-  plan.channel_groups = ceil_div(p.channels, joins ? threads / runs : 1);
-  plan.channels = ceil_div(p.channels, plan.channel_groups);
+  plan.channels = even_part(p.channels, joins ? threads / runs : 1);
   const Slide w(p.w, p.backward);
   plan.fastest = Divisor(runs);
   if (const int lines = std::bit_floor(unsigned(plan.channels)); lines > 1 && dilation == 1) {

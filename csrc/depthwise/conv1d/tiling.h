@@ -11,7 +11,7 @@ constexpr int kLineThreads = 128, kLineStages = 3, kMostLineTaps = 32;
 constexpr int kLongestMmaTile = 504;
 
 HOST_DEVICE constexpr int line_buffer_bytes(int element_bytes) {
-  return round_up((32 * stretch_columns(element_bytes) + kMostLineTaps) * element_bytes, 16) + 16;
+  return stretch_bytes(32 * stretch_columns(element_bytes) + kMostLineTaps, element_bytes);
 }
 
 // The filter, a buffer of results, and the ring.

@@ -17,7 +17,7 @@ Plan plan_cpu(const Problem& p, const DeviceLimits&, int64_t choice) {
   const int64_t row_pixels = int64_t(p.h.stride) * std::max(p.w.input, p.w.output);
   const int64_t halo_rows = in_place ? 0 : int64_t(p.h.filter - 1) * p.h.dilation / p.h.stride;
   const int64_t most_rows = std::max({panel_pixels / row_pixels, 4 * halo_rows, int64_t{1}});
-  plan.rows = ceil_div(p.h.output, ceil_div(p.h.output, most_rows));
+  plan.rows = even_part(p.h.output, most_rows);
 
   // Channels-last memory streams best when a panel takes whole pixels. Where those are too long for
   // the cache, a line or two of each does better than anything between.
