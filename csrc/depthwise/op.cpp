@@ -55,9 +55,7 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> backward(
   Plan plan = make_plan(p, device.limits), best = plan;
 
   // Autograd may hand over a gradient in any layout. One copy costs less than a slower kernel.
-  if (plan.kernel == Kernel::direct_generic || plan.kernel == Kernel::direct_stride1 ||
-      plan.kernel == Kernel::direct_square || plan.kernel == Kernel::direct_walk ||
-      plan.kernel == Kernel::conv1d_stream) {
+  if (plan.loads_elements()) {
     Problem in_order = p;
     in_order.grad_output = planned_image(input, grad_output.sizes);
     best = make_plan(in_order, device.limits);

@@ -79,6 +79,12 @@ bool Plan::hosts_norms_of(const Problem& p) const {
          (kernel == Kernel::nhwc_fma || (kernel == Kernel::direct_square && only_applies));
 }
 
+bool Plan::loads_elements() const {
+  return kernel == Kernel::direct_generic || kernel == Kernel::direct_stride1 ||
+         kernel == Kernel::direct_square || kernel == Kernel::direct_walk ||
+         kernel == Kernel::conv1d_stream;
+}
+
 const char* Plan::name() const {
   constexpr const char* kNames[] = {"cpu",
                                     "direct_generic",

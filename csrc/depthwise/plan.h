@@ -81,6 +81,9 @@ class Plan : public Schedule {
   }
   bool hosts_norms_of(const Problem& p) const;
 
+  // One at a time from global memory, which suits any strides but is slower than staging chunks.
+  bool loads_elements() const;
+
  private:
   std::any own_;
   void (*describe_)(const Plan&, JsonObject&) = nullptr;

@@ -5,6 +5,7 @@
 // in the tensor, and threads read and write it there element by element.
 #pragma once
 
+#include "common/cuda/element.cuh"
 #include "common/cuda/ptx.cuh"
 #include "common/stretch.h"
 
@@ -58,6 +59,20 @@ class Present {
   DEVICE auto operator[](int i) const { return bits_ & Bits{1} << i; }
 
   DEVICE Present only_if(bool condition) const { return Present(condition ? bits_ : 0); }
+
+  // From global memory, `bytes` apart. It only starts the loads, and the others read as zero.
+  template <typename T>
+  DEVICE void load(T* first, uint32_t bytes, Element<T> (&elements)[kCount]) const {
+    UNROLL for (int i = 0; i < kCount; ++i) elements[i].load(stepped(first, bytes, i), (*this)[i]);
+  }
+
+  template <typename T>
+  DEVICE void store(T* first, uint32_t bytes, const float (&values)[kCount]) const {
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      const T value = narrow<T>(values[i]);
+      if ((*this)[i]) *stepped(first, bytes, i) = value;
+    }
+  }
 
   // From shared memory. The other values must be zero, so a loop need clear them only once.
   template <typename T>

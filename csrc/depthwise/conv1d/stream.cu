@@ -21,23 +21,16 @@ class Cursor {
         begin_(dilation.quotient_up(max(-position, 0))),
         end_(dilation.quotient_up(max(length - position, 0))) {}
 
-  // Only starts the loads. What is not there reads as zero.
   template <int kCount>
   DEVICE void load(Element<T> (&elements)[kCount]) {
     static_assert(kCount < 32);
-    const Present<kCount> exists(begin_, end_);
-    UNROLL for (int i = 0; i < kCount; ++i) elements[i].load(stepped(address_, step_, i),
-                                                             exists[i]);
+    Present<kCount>(begin_, end_).load(address_, step_, elements);
     advance(kCount);
   }
 
   template <int kCount>
   DEVICE void store(const float (&values)[kCount]) {
-    const Present<kCount> exists(begin_, end_);
-    UNROLL for (int i = 0; i < kCount; ++i) {
-      const T value = narrow<T>(values[i]);
-      if (exists[i]) *stepped(address_, step_, i) = value;
-    }
+    Present<kCount>(begin_, end_).store(address_, step_, values);
     advance(kCount);
   }
 

@@ -46,25 +46,15 @@ class Strip {
   // Only starts the loads.
   template <int kRows>
   DEVICE void load(Element<T> (&rows)[kRows][kCount]) {
-    UNROLL for (auto& row : rows) {
-      const Present<kCount> exists = present();
-      UNROLL for (int i = 0; i < kCount; ++i) row[i].load(address_of(i), exists[i]);
-      advance();
-    }
+    UNROLL for (auto& row : rows) present().load(start_, step_, row), advance();
   }
 
   DEVICE void store(const float (&values)[kCount]) {
-    const Present<kCount> exists = present();
-    UNROLL for (int i = 0; i < kCount; ++i) {
-      const T value = narrow<T>(values[i]);
-      if (exists[i]) *address_of(i) = value;
-    }
-    advance();
+    present().store(start_, step_, values), advance();
   }
 
  private:
   DEVICE Present<kCount> present() const { return columns_.only_if(unsigned(row_) < height_); }
-  DEVICE T* address_of(int i) const { return stepped(start_, step_, i); }
   DEVICE void advance() { start_ += view_.h, ++row_; }
 
   const View& view_;
