@@ -136,14 +136,14 @@ class Biased(Step):
 
     def _lowered(self, input: Tensor) -> Tensor:
         is_cast = input.dtype is not self.dtype and input.dtype in dispatch.AUTOCAST_SOURCES
-        return input.to(self.dtype) if is_cast and dispatch.autocast_dtype(input) else input
+        return input.to(dtype=self.dtype) if is_cast and dispatch.autocast_dtype(input) else input
 
     def tensors(self) -> Tensors:
         return self.weight, self.bias, self.scale, self.residual
 
     def forward(self, flow: Flow, following: Step | None) -> Kept:
         input, bias, scale, residual = self._lowered(flow.tensor), *self.tensors()[1:]
-        rounded, factors, self.factors = self.weight.to(self.dtype), self.factors, None
+        rounded, factors, self.factors = self.weight.to(dtype=self.dtype), self.factors, None
         self.curve, self.has_drop, self.drop = (
             kernels.CURVES[self.approximate],
             bool(self.drop),
@@ -153,7 +153,7 @@ class Biased(Step):
         self.is_pending = following is not None and following.takes_shift
         self.is_plain = not (self.curve or self.has_drop or self.has_scale)
         is_left = self.is_plain and residual is None and self.is_linear  # to cuBLAS's epilogue
-        own_bias = self.bias.to(self.dtype) if is_left else None
+        own_bias = self.bias.to(dtype=self.dtype) if is_left else None
         product = products.forward(input, rounded, own_bias, self._window())
         flow.tensor = product = layout.as_image(product) if self.to_image else product
         if self.is_pending:

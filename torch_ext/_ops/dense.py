@@ -69,7 +69,7 @@ class Dense(Step):
 
     def forward(self, flow: Flow, following: Step | None) -> Kept:
         input = flow.tensor
-        rounded = self.weight.to(input.dtype)
+        rounded = self.weight.to(dtype=input.dtype)
         flow.tensor = products.stock(input, rounded, None, self._window)
         return input, self.weight, rounded
 

@@ -112,7 +112,7 @@ def cast_arguments(
     """Applies autocast, under which the kernels round fp32 parameters as they load them."""
     dtype, lower = input.dtype, dispatch.autocast_dtype(input)
     if lower is not None and dtype is not lower and dtype in dispatch.AUTOCAST_SOURCES:
-        input, dtype = input.to(lower), lower
+        input, dtype = input.to(dtype=lower), lower
 
     def cast(name: str, value: Tensor) -> Tensor:
         if dtype is lower and value.dtype in dispatch.AUTOCAST_SOURCES:

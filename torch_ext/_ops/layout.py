@@ -10,11 +10,11 @@ TO_ROWS, TO_IMAGE = (0, 2, 3, 1), (0, 3, 1, 2)
 
 def as_rows(image: Tensor) -> Tensor:
     """(N, C, H, W) as (N, H, W, C)."""
-    return image.permute(TO_ROWS)
+    return image.permute(*TO_ROWS)
 
 
 def as_image(rows: Tensor) -> Tensor:
-    return rows.permute(TO_IMAGE)
+    return rows.permute(*TO_IMAGE)
 
 
 def is_channels_last(tensor: Tensor) -> bool:

@@ -89,7 +89,7 @@ def _linear_backward(
 ) -> Gradients:
     rows, grad_input, grad_weight = gradient.flatten(0, -2), gradient, None
     if needs_input:  # the cast undoes an autocast that is on only for backward
-        grad_input = torch.mm(rows, weight).view(input.shape).to(weight.dtype)
+        grad_input = torch.mm(rows, weight).view_as(input).to(dtype=weight.dtype)
     if needs_weight:
         grad_weight = weight_gradient(rows, input.flatten(0, -2), stored_as)
     return Gradients(grad_input, grad_weight)
