@@ -9,18 +9,15 @@ import importlib.util
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import harness, report
-from torch_ext._ops import pointwise_kernels, pointwise_plan
-from torch_ext._ops.activation import activation_code
 from torch_ext._ops.batch_norm import Norm
 from torch_ext._ops.depthwise import Depthwise
-from torch_ext._ops.op import HostedNorm
+from torch_ext._ops.op import Flow
 from torch_ext._ops.pointwise import Pointwise, Stem
 from torch_ext._ops.run import run
 from torch_ext.fusion._fused import run_fused
@@ -104,19 +101,22 @@ def make_layer(side: int, inputs: int, outputs: int, dtype: torch.dtype) -> harn
     """Forward alone. It applies the norm before it if it narrows, or else sums for the next."""
     shape, widens = (2 * BATCH, inputs, side, side), outputs > inputs
     means, inverse_deviations = statistics = torch.rand(2, inputs, device="cuda").add_(0.5)
-    norm = (
-        HostedNorm() if widens else HostedNorm(statistics, activation=activation_code("", "relu"))
-    )
     affine = [one.to(dtype) for one in (inverse_deviations, -means * inverse_deviations)]
 
     def make_arguments() -> list[Tensor]:
         sizes = shape, (outputs, inputs, 1, 1)
         return [harness.random_image(size, dtype, "last", "cuda").detach() for size in sizes]
 
-    def ours(x: Tensor, weight: Tensor) -> Any:
-        if pointwise_plan.is_thin(outputs, inputs) or pointwise_plan.widens_thinly(x, weight, 1):
-            return pointwise_kernels.thin_forward(x, weight, widens, *norm)[0]
-        return pointwise_kernels.tiled_forward(x, weight, 1, None, *norm, widens)[0]
+    def ours(x: Tensor, weight: Tensor) -> Tensor:
+        flow, norm = (
+            Flow(x, differentiates=True),
+            Norm(None, None, training=True, activation="relu"),
+        )
+        if not widens:
+            flow.pending, norm.statistics = norm, statistics
+        norm.check(x)
+        Pointwise(weight).forward(flow, norm if widens else None)
+        return flow.tensor
 
     def stock(x: Tensor, weight: Tensor) -> Tensor:
         if widens:

@@ -85,7 +85,7 @@ def make_row(group: str, layer: Layer, layout: str, device: str) -> harness.Row:
         ours,
         stock,
         ((3 if parameters else 2) * math.prod(shape) + 2 * outputs) * dtype.itemsize,
-        compiles=group == "pooling",  # torch.compile calls stock's convolution
+        compiles="neighbours" not in group,
     )
 
 
