@@ -9,12 +9,14 @@ from torch import Tensor
 
 Build = Callable[..., Sequence[Any]]
 _EPS = torch.full((1, 1, 1, 1), 1e-5)
+_WINDOW = {"padding": [0, 0], "stride": [1, 1], "dilation": [1, 1]}
 _HANDLE = cudnn.create_handle()
 _GRAPHS: dict[object, tuple[Any, Sequence[Any]]] = {}
 
 
 def _forward(graph: Any, x: Any, weight: Any, bias: Any, eps: Any) -> Any:
-    return graph.layernorm(cudnn.norm_forward_phase.TRAINING, x, weight, bias, eps)
+    phase = cudnn.norm_forward_phase.TRAINING
+    return graph.layernorm(norm_forward_phase=phase, input=x, scale=weight, bias=bias, epsilon=eps)
 
 
 def _backward(graph: Any, *inputs: Any) -> Any:
@@ -22,13 +24,13 @@ def _backward(graph: Any, *inputs: Any) -> Any:
 
 
 def _widen(graph: Any, x: Any, weight: Any) -> Any:
-    y = graph.conv_fprop(x, weight, [0, 0], [1, 1], [1, 1])
+    y = graph.conv_fprop(x, weight, **_WINDOW)
     return y, *graph.genstats(y)
 
 
 def _narrow(graph: Any, x: Any, weight: Any, scale: Any, bias: Any) -> Any:
     activated = graph.relu(graph.bias(graph.scale(x, scale), bias)).set_data_type(x.get_data_type())
-    return [graph.conv_fprop(activated, weight, [0, 0], [1, 1], [1, 1])]
+    return [graph.conv_fprop(activated, weight, **_WINDOW)]
 
 
 def _execute(build: Build, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
