@@ -108,13 +108,11 @@ def make_layer(side: int, inputs: int, outputs: int, dtype: torch.dtype) -> harn
         return [harness.random_image(size, dtype, "last", "cuda").detach() for size in sizes]
 
     def ours(x: Tensor, weight: Tensor) -> Tensor:
-        flow, norm = (
-            Flow(x, differentiates=True),
-            Norm(None, None, training=True, activation="relu"),
-        )
+        flow = Flow(x, differentiates=True)
+        norm = Norm(None, None, training=True, activation="relu")
+        norm.check(x)  # which parses its activation
         if not widens:
             flow.pending, norm.statistics = norm, statistics
-        norm.check(x)
         Pointwise(weight).forward(flow, norm if widens else None)
         return flow.tensor
 
