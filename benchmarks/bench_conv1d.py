@@ -16,6 +16,11 @@ Layer = tuple[tuple[int, int, int], int, int, int | str, str | None]
 LAYERS: dict[str, list[Layer]] = {
     "short": [((8, 4096, 2048), 4, 1, "causal", None), ((1, 12288, 16384), 4, 1, "causal", None)],
     "long": [((64, 512, 1000), 31, 1, 15, None)],  # Conformer
+    "over 32 taps": [  # QuartzNet
+        ((32, 256, 801), 33, 1, 16, None),
+        ((32, 512, 801), 75, 1, 37, None),
+        ((32, 512, 801), 87, 2, 86, None),
+    ],
     "neighbours": [
         ((8, 4096, 2048), 4, 1, 3, "silu"),  # Mamba, as transformers pads it
         ((8, 512, 4000), 3, 32, 32, None),  # Conv-TasNet

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 import torch_ext
 from tests.cases.activation import ACTIVATIONS
 from tests.cases.depthwise import conv1d
-from tests.checks import DTYPES, assert_close, check, check_on_gpu, message_of
+from tests.checks import DTYPES, H100, RTX_4090, assert_close, check, check_on_gpu, message_of
 from tests.layouts import DENSE, LAYOUTS, poison
+from torch_ext._ops.depthwise import plan
 from torch_ext.functional import depthwise_conv1d
 from torch_ext.nn import DepthwiseConv1d
 
@@ -26,7 +27,7 @@ def convolutions(draw):
         draw(st.integers(1, 40) | st.integers(150, 1300)),
     )
     k, stride, dilation = (
-        draw(st.integers(1, 36)),
+        draw(st.integers(1, 36) | st.integers(37, 135)),
         *(draw(st.sampled_from([1, 1, 1, 2, 5])) for _ in range(2)),
     )
     padding = draw(
@@ -48,8 +49,56 @@ def test_any_convolution(case, dtype, layout, device):
     check(case, device, dtype, layout)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("k", [33, 48, 49, 64, 65, 127, 128, 129])
+@pytest.mark.parametrize(
+    "shape, padding, activation",
+    [
+        ((3, 8, 1531), "same", None),
+        ((1, 3, 1100), "causal", "silu"),
+        ((2, 3, 701), "valid", None),  # each sequence lies otherwise on the 16-byte grid
+        ((5, 8, 67), "same", "gelu"),
+        ((5, 8, 20), "causal", None),
+    ],
+    ids=str,
+)
+def test_long_filters(shape, padding, activation, k, dtype, device):
+    check(conv1d(shape, k, padding=padding, activation=activation), device, dtype)
+
+
+def test_plans_of_long_filters():
+    lines = []
+    for length, k in [(1000, 33), (1000, 128), (1000, 129), (64, 51), (63, 51)]:
+        for dtype in (torch.bfloat16, torch.float32):
+            x, weight = torch.empty(2, 8, length, dtype=dtype), torch.empty(8, 1, k, dtype=dtype)
+            chosen = plan(x, weight, 1, "same", backward=True, limits=RTX_4090)
+            assert chosen["shared_bytes"] <= RTX_4090[1]
+            lines.append(f"{k} taps on {length}, {dtype}: {chosen['kernel']}")
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
+33 taps on 1000, torch.bfloat16: conv1d_mma
+33 taps on 1000, torch.float32: conv1d_fma
+128 taps on 1000, torch.bfloat16: conv1d_mma
+128 taps on 1000, torch.float32: conv1d_fma
+129 taps on 1000, torch.bfloat16: direct_stride1
+129 taps on 1000, torch.float32: direct_stride1
+51 taps on 64, torch.bfloat16: conv1d_mma
+51 taps on 64, torch.float32: conv1d_fma
+51 taps on 63, torch.bfloat16: direct_stride1
+51 taps on 63, torch.float32: direct_stride1""",
+    )
+
+
+@pytest.mark.parametrize("batch", [1, 8, 48, 80, 180])
+def test_causal_kernels_cut_their_sequences_to_fit_the_workspace(batch):
+    x = torch.empty_permuted((batch, 4096, 2048), (0, 2, 1), dtype=torch.bfloat16)
+    chosen = plan(x, x.new_empty(4096, 1, 4), 1, "causal", backward=True, limits=H100)
+    assert chosen["kernel"] == "conv1d_causal" and chosen["workspace_bytes"] <= 15e6
+
+
 @pytest.mark.parametrize("layout", DENSE)
-@pytest.mark.parametrize("k, activation", [(4, "silu"), (31, None)])
+@pytest.mark.parametrize("k, activation", [(4, "silu"), (31, None), (75, None)])
 @pytest.mark.parametrize("position", [0, 400, 998])
 def test_an_infinity_reaches_only_the_windows_that_hold_it(position, k, activation, layout, device):
     case = conv1d((2, 8, 999), k, padding="causal", activation=activation)
@@ -90,7 +139,7 @@ def test_a_cropped_and_transposed_sequence(device):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("layout", DENSE)
-@pytest.mark.parametrize("k, padding", [(4, "causal"), (4, 3), (31, "same")])
+@pytest.mark.parametrize("k, padding", [(4, "causal"), (4, 3), (31, "same"), (51, "same")])
 def test_sizes_that_fill_the_gpu(k, padding, layout):
     check_on_gpu(conv1d((24, 512, 1000), k, padding=padding), torch.bfloat16, DENSE[layout])
 

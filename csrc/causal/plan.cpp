@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <climits>
 
 #include "causal/problem.h"
 
@@ -19,9 +18,11 @@ bool has_vectors(const Problem& p, int64_t View::* along, int64_t View::* across
 
 // Cuts sequences so that the last wave of threads is nearly full. A segment is whole steps, and
 // costs `overhead` more. Forward has no sums to write, and gains from segments that stay short.
-void cut(Plan& plan, const Problem& p, int64_t threads, int64_t resident, int step, int overhead) {
+void cut(Plan& plan, const Problem& p, int64_t threads, int64_t resident, int step, int overhead,
+         int most_segments) {
   constexpr int kMostWaves = 4, kForwardShare = 4;
-  const int steps = ceil_div(p.outputs, step), most = std::max(steps / (2 * overhead), 1);
+  const int steps = ceil_div(p.outputs, step);
+  const int most = std::clamp(steps / (2 * overhead), 1, most_segments);
   int64_t best = INT64_MAX;
   for (int waves = 1; waves <= kMostWaves; ++waves) {
     int own = ceil_div(steps, std::clamp<int64_t>(waves * resident / threads, 1, most));
@@ -33,14 +34,14 @@ void cut(Plan& plan, const Problem& p, int64_t threads, int64_t resident, int st
   plan.threads = threads * plan.segments;
 }
 
-Plan short_plan(const Problem& p, const DeviceLimits& limits) {
+Plan short_plan(const Problem& p, const DeviceLimits& limits, int most_segments) {
   const int64_t lines = int64_t(p.batch) * p.channels, all = limits.multiprocessors * kThreads;
   Plan plan;
   if (p.channels > 1 && (p.input.c < p.input.h || p.length == 1)) {
     plan.kernel = Plan::along_channels;
     if (p.channels % kGroup == 0 && has_vectors(p, &View::c, &View::h, kGroup))
       plan.vector = kGroup;
-    cut(plan, p, lines / plan.vector, all * (p.backward ? 4 : 5), kGroup, 4);
+    cut(plan, p, lines / plan.vector, all * (p.backward ? 4 : 5), kGroup, 4, most_segments);
     return plan;
   }
   const int tokens = tokens_of(size_of(p.dtype));
@@ -49,17 +50,19 @@ Plan short_plan(const Problem& p, const DeviceLimits& limits) {
   if (is_whole && has_vectors(p, &View::h, &View::c, tokens)) plan.vector = tokens;
   plan.lanes = std::clamp<int>(std::bit_ceil<unsigned>(ceil_div(p.outputs, 2 * tokens)),
                                kFewestLanes, p.backward ? 16 : 32);
-  cut(plan, p, lines * plan.lanes, all * (p.backward ? 6 : 8), plan.lanes * tokens, 2);
+  cut(plan, p, lines * plan.lanes, all * (p.backward ? 6 : 8), plan.lanes * tokens, 2,
+      most_segments);
   return plan;
 }
 
 }  // namespace
 
-Plan make_plan(const Problem& p, const DeviceLimits& limits) {
+Plan make_plan(const Problem& p, const DeviceLimits& limits, int most_segments) {
   constexpr int kGeneralSpan = 256;
   const bool is_short = p.width <= kShortTaps && p.dtype != DType::float64;
   if (limits.is_gpu() && is_short && p.batch && p.channels && p.outputs) {
-    if (const Plan plan = short_plan(p, limits); plan.threads < INT_MAX) return plan;
+    const Plan plan = short_plan(p, limits, most_segments);
+    if (plan.threads < INT_MAX) return plan;
   }
   return {.span = kGeneralSpan, .segments = ceil_div(p.outputs, kGeneralSpan)};
 }

@@ -2,6 +2,8 @@
 // t + k - (width - 1).
 #pragma once
 
+#include <climits>
+
 #include "common/device.h"
 #include "common/view.h"
 
@@ -89,7 +91,8 @@ constexpr int kFewestLanes = 4;
 // The tokens of a thread that lies along them.
 HOST_DEVICE constexpr int tokens_of(int element_bytes) { return 16 / element_bytes; }
 
-Plan make_plan(const Problem& problem, const DeviceLimits& limits);
+// `most_segments` bounds the partial sums of the kernels for short filters.
+Plan make_plan(const Problem& problem, const DeviceLimits& limits, int most_segments = INT_MAX);
 int64_t workspace_bytes(const Problem& problem);
 
 // Defined by each library for its own device.

@@ -5,6 +5,32 @@
 namespace torch_ext::depthwise {
 namespace {
 
+struct KernelFacts {
+  const char* name;
+  bool loads_elements = false;
+};
+
+// In the order of Kernel.
+constexpr KernelFacts kKernels[] = {
+    {"cpu"},
+    {"direct_generic", true},
+    {"nhwc_fma"},
+    {"nhwc_mma"},
+    {"nchw_fma"},
+    {"nchw_mma"},
+    {"conv1d_fma"},
+    {"conv1d_mma"},
+    {"direct_stride1", true},
+    {"toeplitz_mma"},
+    {"direct_square", true},
+    {"nhwc_small_map_mma"},
+    {"conv1d_causal"},
+    {"conv1d_stretch"},
+    {"conv1d_stream", true},
+    {"conv1d_mosaic_mma"},
+    {"direct_walk", true},
+};
+
 struct Family {
   Planner* plan;
   bool ranks_tilings;  // or else it has one plan, and leaves the runners-up to later families
@@ -53,16 +79,11 @@ Plan make_plan(const Problem& p, const DeviceLimits& limits, int64_t choice) {
   return plan;
 }
 
-Problem arranged(Problem p, Arrangement arrangement) {
-  if (arrangement == Arrangement::transposed) {
-    std::swap(p.h, p.w);
-    for (View* view :
-         {&p.input, &p.output, &p.grad_output, &p.grad_input, &p.weight, &p.grad_weight}) {
-      std::swap(view->h, view->w);
-    }
-  } else if (arrangement == Arrangement::images_as_rows) {
-    p.h = {p.batch, p.batch, 1, 1, 0, 1}, p.batch = 1;
-    for (View* view : {&p.input, &p.output, &p.grad_output, &p.grad_input}) view->h = view->n;
+Problem transposed(Problem p) {
+  std::swap(p.h, p.w);
+  for (View* view :
+       {&p.input, &p.output, &p.grad_output, &p.grad_input, &p.weight, &p.grad_weight}) {
+    std::swap(view->h, view->w);
   }
   return p;
 }
@@ -79,32 +100,9 @@ bool Plan::hosts_norms_of(const Problem& p) const {
          (kernel == Kernel::nhwc_fma || (kernel == Kernel::direct_square && only_applies));
 }
 
-bool Plan::loads_elements() const {
-  return kernel == Kernel::direct_generic || kernel == Kernel::direct_stride1 ||
-         kernel == Kernel::direct_square || kernel == Kernel::direct_walk ||
-         kernel == Kernel::conv1d_stream;
-}
+bool Plan::loads_elements() const { return kKernels[int(kernel)].loads_elements; }
 
-const char* Plan::name() const {
-  constexpr const char* kNames[] = {"cpu",
-                                    "direct_generic",
-                                    "nhwc_fma",
-                                    "nhwc_mma",
-                                    "nchw_fma",
-                                    "nchw_mma",
-                                    "conv1d_fma",
-                                    "conv1d_mma",
-                                    "direct_stride1",
-                                    "toeplitz_mma",
-                                    "direct_square",
-                                    "nhwc_small_map_mma",
-                                    "conv1d_causal",
-                                    "conv1d_stretch",
-                                    "conv1d_stream",
-                                    "conv1d_mosaic_mma",
-                                    "direct_walk"};
-  return kNames[int(kernel)];
-}
+const char* Plan::name() const { return kKernels[int(kernel)].name; }
 
 std::string Plan::to_json() const {
   JsonObject json(name());

@@ -35,9 +35,6 @@ enum class Kernel : int {
   direct_walk
 };
 
-// How a kernel is shown the problem.
-enum class Arrangement : int { as_given, transposed, images_as_rows };
-
 // What the plans of all families have. Each family's tiling.h adds its own part.
 struct Schedule {
   Kernel kernel{};
@@ -46,8 +43,8 @@ struct Schedule {
   int splits = 0;                        // shares into which the batch's rows are cut
   int64_t blocks = 0;
   int partials = 0;
-  bool is_clustered = false;  // the splits are one cluster, which adds up its own partial sums
-  Arrangement arrangement{};
+  bool is_clustered = false;   // the splits are one cluster, which adds up its own partial sums
+  bool is_transposed = false;  // the kernel is shown the problem with rows and columns swapped
 
   void describe(JsonObject&) const {}
 };
@@ -91,7 +88,7 @@ class Plan : public Schedule {
 
 // A `choice` above 0 asks for a runner-up of the cost model, where the kernel has any.
 Plan make_plan(const Problem& problem, const DeviceLimits& limits, int64_t choice = 0);
-Problem arranged(Problem problem, Arrangement arrangement);
+Problem transposed(Problem problem);
 
 // Each family's planner, in its folder's plan.cpp.
 using Planner = Plan(const Problem& problem, const DeviceLimits& limits, int64_t choice);

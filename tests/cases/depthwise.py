@@ -130,7 +130,7 @@ CASES = [
         conv((2, 6, 20, 21), k, padding="same", dilation=d)
         for k, d in [(3, 2), (3, 12), (5, 2), (7, 3)]
     ],
-    *[conv1d((2, 8, 1009), k, padding="same") for k in (1, 2, 7, 31, 32, 33)],
+    *[conv1d((2, 8, 1009), k, padding="same") for k in (1, 2, 7, 31, 32, 33, 75)],
     *[conv1d((2, 3, 1001), k, padding="same") for k in (7, 31)],
     *[conv1d((3, c, 601), 4, padding=3, activation="silu") for c in (1, 7, 58)],
     *[conv1d((2, 4, 170), 5, padding="causal", activation=a) for a in ACTIVATIONS],
@@ -146,6 +146,7 @@ CASES = [
     conv((11, 3, 14, 15), 7, stride=4, padding=3),
     conv((9, 4, 9, 9), 3, padding=1, multiplier=2),
     conv1d((2, 4, 300), 3, padding="causal", dilation=64),
+    conv1d((2, 4, 300), 87, padding="same", dilation=2),
     conv1d((2, 4, 300), 5, padding=9, stride=2, multiplier=2),
     conv1d((2, 4, 1), 4, padding="causal"),
     conv1d((4, 200), 4),

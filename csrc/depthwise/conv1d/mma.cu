@@ -5,6 +5,7 @@
 // up for the tile's skew, which the plan keeps the same in all of a warp's tiles. For the weight
 // gradient the rows of the output gradient, transposed, are multiplied by those of the input.
 #include "common/cuda/launch.cuh"
+#include "depthwise/conv1d/diagonals.cuh"
 #include "depthwise/conv1d/staging.cuh"
 #include "depthwise/kernels.h"
 
@@ -20,7 +21,7 @@ DEVICE void load_rows(uint32_t (&matrices)[4], const char* buffer, int first) {
                              buffer + 2 * first + 16 * (threadIdx.x % 16 + threadIdx.x / 16 % 2));
 }
 
-template <typename T>
+template <typename T, int kRoom>
 class Band {
  public:
   DEVICE void build(const float* filter, int taps, bool reversed, int skew) {
@@ -36,7 +37,7 @@ class Band {
   // Convolves a staged tile and writes it. Zero times infinity is NaN, so its zeros can spoil
   // results whose windows are finite: any NaN is then computed again by the direct formula.
   template <bool kBackward>
-  DEVICE void apply(const Problem& p, const char* sources, float bias, const Span<T>& target,
+  DEVICE void apply(const Problem& p, const char* sources, float bias, const Span<T, kRoom>& target,
                     char* scratch, int image, int channel) const {
     float results[4 * kStretches], probe = 0;
     UNROLL for (int stretch = 0; stretch < kStretches; ++stretch) {
@@ -61,52 +62,52 @@ class Band {
   }
 
  private:
-  static constexpr int kSteps = ceil_div(kMostLineTaps + 14, 16);
+  static constexpr int kSteps = ceil_div(kRoom + 14, 16);
   uint32_t blocks_[kSteps][2];
 };
 
-template <typename T>
+template <typename T, int kRoom>
 __global__ void __launch_bounds__(kLineThreads, 5)
     conv1d_mma_forward(const __grid_constant__ Problem p, const __grid_constant__ Conv1dPlan plan) {
-  const LineTiles<T, false> tiles(p, plan);
+  const LineTiles<T, kRoom, false> tiles(p, plan);
   if (tiles.channel >= p.channels) return;
   const float bias = bias_at<T>(p, tiles.channel);
   const auto inputs = [&](int image, int first) {
-    return Span<T>(p.input, image, tiles.channel, first - p.w.pad,
-                   plan.lines.length + p.w.filter - 1, p.w.input);
+    return Span<T, kRoom>(p.input, image, tiles.channel, first - p.w.pad,
+                          plan.lines.length + p.w.filter - 1, p.w.input);
   };
-  Band<T> band;
+  Band<T, kRoom> band;
   bool is_built = false;
   const auto fetch = [&](int image, int first, char* stage) { inputs(image, first).fetch(stage); };
   tiles.for_each(fetch, [&](int image, int first, char* stage) {
-    const Span<T> x = inputs(image, first);
+    const Span<T, kRoom> x = inputs(image, first);
     if (!is_built) band.build(tiles.filter, p.w.filter, false, x.skew()), is_built = true;
     x.fetched(stage);
     __syncwarp();
-    const Span<T> y(p.output, image, tiles.channel, first, plan.lines.length, p.w.output);
+    const Span<T, kRoom> y(p.output, image, tiles.channel, first, plan.lines.length, p.w.output);
     band.template apply<false>(p, stage, bias, y, tiles.results, image, tiles.channel);
   });
 }
 
 // A tile owns some inputs, and the outputs whose last taps read them. The output gradient is staged
 // from kLead elements earlier, so that no tap's diagonal is below the first.
-template <typename T>
-__global__ void __launch_bounds__(kLineThreads, 5)
+template <typename T, int kRoom>
+__global__ void __launch_bounds__(kLineThreads, kRoom > kMostLineTaps ? 4 : 5)
     conv1d_mma_backward(const __grid_constant__ Problem p,
                         const __grid_constant__ Conv1dPlan plan) {
-  constexpr int kLead = 8, kHalves = ceil_div(kLead + kMostLineTaps + 14, 16);
-  const LineTiles<T, true> tiles(p, plan);
+  constexpr int kLead = 8, kHalves = ceil_div(kLead + kRoom + 14, 16);
+  const LineTiles<T, kRoom, true> tiles(p, plan);
   if (tiles.channel >= p.channels) return;
   const int halo = p.w.filter - 1, lane = threadIdx.x % kWarp, length = plan.lines.length;
   const auto gradients = [&](int image, int first) {
-    return Span<T>(p.grad_output, image, tiles.channel, first + p.w.pad - halo - kLead,
-                   kLead + length + halo, p.w.output);
+    return Span<T, kRoom>(p.grad_output, image, tiles.channel, first + p.w.pad - halo - kLead,
+                          kLead + length + halo, p.w.output);
   };
   const auto inputs = [&](int image, int first) {
-    return Span<T>(p.input, image, tiles.channel, first, length, p.w.input);
+    return Span<T, kRoom>(p.input, image, tiles.channel, first, length, p.w.input);
   };
 
-  Band<T> band;
+  Band<T, kRoom> band;
   bool is_built = false;
   float products[kHalves][4] = {}, bias_sum = 0;
   const auto fetch = [&](int image, int first, char* stage) {
@@ -114,7 +115,7 @@ __global__ void __launch_bounds__(kLineThreads, 5)
     if (p.grad_weight) inputs(image, first).fetch(stage + tiles.kBytes);
   };
   tiles.for_each(fetch, [&](int image, int first, char* stage) {
-    const Span<T> dy = gradients(image, first);
+    const Span<T, kRoom> dy = gradients(image, first);
     if (!is_built) band.build(tiles.filter, p.w.filter, true, dy.skew()), is_built = true;
     const T* const owned = dy.fetched(stage) + kLead;
     if (lane < inputs(image, first).skew()) reinterpret_cast<T*>(stage + tiles.kBytes)[lane] = T{};
@@ -132,25 +133,15 @@ __global__ void __launch_bounds__(kLineThreads, 5)
       if (p.grad_bias && i + lane < length) bias_sum += widen(owned[i + lane]);
     }
     if (!p.grad_input) return;
-    const Span<T> dx(p.grad_input, image, tiles.channel, first, length, p.w.input);
+    const Span<T, kRoom> dx(p.grad_input, image, tiles.channel, first, length, p.w.input);
     band.template apply<true>(p, stage + kLead * sizeof(T), 0, dx, tiles.results, image,
                               tiles.channel);
   });
 
   if (!p.needs_parameter_gradients()) return;
   float* const parked = reinterpret_cast<float*>(tiles.results);  // and on into the idle ring
-  __syncwarp();
-  UNROLL for (int i = 0; i < 2 * kHalves; ++i) {
-    Pack<float, 2>::from(products[i / 2] + i % 2 * 2).store(parked + i * 64 + 2 * lane);
-  }
-  __syncwarp();
-  const int diagonal = lane + kLead + gradients(0, 0).skew() - inputs(0, 0).skew();
-  float sum = 0;
-  UNROLL for (int column = 0; column < 8; ++column) sum += parked[(diagonal + column) * 8 + column];
-  float* const partial = p.partial_sums<float>(tiles.split, tiles.channel);
-  if (lane <= halo) partial[halo - lane] = sum;
-  bias_sum = warp_sum(bias_sum);
-  if (lane == 0) partial[p.w.filter] = bias_sum;
+  write_diagonals<kRoom>(products, kLead + gradients(0, 0).skew() - inputs(0, 0).skew(), p.w.filter,
+                         bias_sum, parked, p.partial_sums<float>(tiles.split, tiles.channel));
 }
 
 }  // namespace
@@ -160,8 +151,11 @@ void run_conv1d_mma(const Problem& p, const Plan& chosen, const Device& device) 
   static_assert(kLongestMmaTile + 8 == kStretches * kStretch);
   const Grid grid{plan.blocks, plan.threads, plan.shared_bytes};
   dispatch_dtype<2, 2>(p.dtype, [&]<typename T>(T) {
-    if (p.backward) return launch<conv1d_mma_backward<T>>(device, grid, p, plan);
-    launch<conv1d_mma_forward<T>>(device, grid, p, plan);
+    dispatch_value<kMostLineTaps, 64, kMostLongTaps>(
+        line_room(p.w.filter), [&]<typename Room>(Room) {
+          if (p.backward) return launch<conv1d_mma_backward<T, Room::value>>(device, grid, p, plan);
+          launch<conv1d_mma_forward<T, Room::value>>(device, grid, p, plan);
+        });
   });
 }
 

@@ -6,6 +6,7 @@
 // The weight gradient is a product over the segments, whose diagonals are the taps.
 #include "common/cuda/launch.cuh"
 #include "common/cuda/pipeline.cuh"
+#include "depthwise/conv1d/diagonals.cuh"
 #include "depthwise/conv1d/tiling.h"
 #include "depthwise/definition.cuh"
 #include "depthwise/kernels.h"
@@ -111,18 +112,8 @@ class Correlation {
     }
   }
 
-  // A lane adds up one diagonal.
   DEVICE void write(int taps, float* parked, float* partial) const {
-    const int lane = threadIdx.x % kWarp;
-    UNROLL for (int i = 0; i < 2 * kSteps; ++i) {
-      Pack<float, 2>::from(products_[i / 2] + i % 2 * 2).store(parked + i * 64 + 2 * lane);
-    }
-    __syncwarp();
-    float sum = 0;
-    UNROLL for (int column = 0; column < 8; ++column) sum += parked[(lane + column) * 8 + column];
-    if (lane < taps) partial[taps - 1 - lane] = sum;
-    if (const float bias = warp_sum(bias_); lane == 0) partial[taps] = bias;
-    __syncwarp();
+    write_diagonals<kMostLineTaps>(products_, 0, taps, bias_, parked, partial);
   }
 
  private:

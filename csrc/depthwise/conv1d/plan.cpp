@@ -10,7 +10,7 @@
 namespace torch_ext::depthwise {
 namespace {
 
-constexpr int kShortestLine = 160;
+constexpr int kShortestLine = 160, kShortestUnderLongFilter = 64;  // which stretch.cu cannot take
 constexpr int kTilesPerWarp = 8;
 constexpr int kFewestMmaLineTaps = 5, kFewestMosaicTaps = 9;
 constexpr int kResidentStretchThreads = 512;  // on a multiprocessor, by their registers
@@ -28,8 +28,9 @@ bool has_dense_lines(const Problem& p) {
 }
 
 bool suits_conv1d(const Problem& p) {
-  return is_one_row(p) && p.w.dilation == 1 && p.w.filter <= kMostLineTaps &&
-         p.w.pad < p.w.filter && p.w.input >= kShortestLine && has_dense_lines(p);
+  const int shortest = p.w.filter > kMostLineTaps ? kShortestUnderLongFilter : kShortestLine;
+  return is_one_row(p) && p.w.dilation == 1 && p.w.filter <= kMostLongTaps &&
+         p.w.pad < p.w.filter && p.w.input >= shortest && has_dense_lines(p);
 }
 
 // The most lanes in one bank of shared memory, if groups of `count` lie so many bytes apart.
@@ -47,15 +48,16 @@ Plan plan_causal(const Problem& p, const DeviceLimits& limits, int64_t) {
   const bool is_causal = p.w.dilation == 1 && p.w.pad == p.w.filter - 1 && p.w.output >= p.w.input;
   const bool knows_activation = !p.activation || p.activation.kind == Activation::silu;
   if (!suits_stride1(p) || !is_one_row(p) || p.h.pad || !is_causal || !knows_activation) return {};
-  const causal::Problem own = as_causal(p);
+  const int64_t most_segments = most_splits(partial_bytes(p)) / p.batch;
+  if (most_segments == 0) return {};
   CausalPlan plan{
       {.kernel = Kernel::conv1d_causal, .threads = causal::kThreads, .stages = 1, .channels = 1},
-      causal::make_plan(own, limits)};
+      causal::make_plan(as_causal(p), limits, most_segments)};
 
   // The other families do better with what is not aligned.
-  const int64_t partials = int64_t(p.batch) * plan.own.segments;
-  if (plan.own.vector == 1 || partials > most_splits(partial_bytes(p))) return {};
-  plan.splits = plan.partials = partials, plan.blocks = ceil_div(plan.own.threads, plan.threads);
+  if (plan.own.vector == 1) return {};
+  plan.splits = plan.partials = p.batch * plan.own.segments;
+  plan.blocks = ceil_div(plan.own.threads, plan.threads);
   return Plan(plan);
 }
 
@@ -65,8 +67,12 @@ Plan plan_conv1d(const Problem& p, const DeviceLimits& limits, int64_t) {
   // In backward the tiles own the inputs, and also the outputs, for the bias gradient.
   const int positions = p.backward ? std::max(p.w.input, p.w.output + halo - p.w.pad) : p.w.output;
   const auto keeps_skew = [&](const View& view) { return p.batch == 1 || view.n % 8 == 0; };
+
+  // Only CUDA cores recompute an activation, but they take long filters only in fp32.
+  const bool needs_mma = bytes == 2 && p.w.filter > kMostLineTaps;
   const bool mma = bytes == 2 && p.w.filter >= kFewestMmaLineTaps && all_images(p, keeps_skew) &&
-                   !(p.backward && p.activation);
+                   (needs_mma || !(p.backward && p.activation));
+  if (needs_mma && !mma) return {};
   const int tiles =
       ceil_div(positions, mma ? kLongestMmaTile : 32 * stretch_columns(bytes) - p.backward * halo);
   const int64_t all = int64_t(p.batch) * tiles;
@@ -77,7 +83,7 @@ Plan plan_conv1d(const Problem& p, const DeviceLimits& limits, int64_t) {
                    .stages = kLineStages,
                    .channels = 1}};
   plan.lines = {Divisor(tiles), round_up(ceil_div(positions, tiles), mma ? 8 : 1)};
-  plan.shared_bytes = kLineThreads / 32 * line_warp_bytes(bytes, p.backward);
+  plan.shared_bytes = kLineThreads / 32 * line_warp_bytes(bytes, line_room(p.w.filter), p.backward);
   const int64_t filling = ceil_div(32 * limits.multiprocessors, p.channels);
   plan.splits = plan.partials =
       std::min({std::max(all / kTilesPerWarp, filling), all, most_splits(partial_bytes(p))});

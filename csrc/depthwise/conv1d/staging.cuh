@@ -12,9 +12,9 @@ namespace torch_ext::depthwise {
 
 // Elements [first, first + count) of a line. In shared memory they lie `skew()` elements into a
 // buffer, so that chunks are aligned there when they are in the tensor.
-template <typename T>
+template <typename T, int kRoom>
 struct Span {
-  static constexpr int kWidth = 16 / sizeof(T), kBytes = line_buffer_bytes(sizeof(T));
+  static constexpr int kWidth = 16 / sizeof(T), kBytes = line_buffer_bytes(sizeof(T), kRoom);
   static constexpr int kTurns = ceil_div(kBytes / 16, kWarp);
 
   T* start;
@@ -62,10 +62,10 @@ struct Span {
 };
 
 // A warp's share of the work and of shared memory.
-template <typename T, bool kBackward>
+template <typename T, int kRoom, bool kBackward>
 class LineTiles {
  public:
-  static constexpr int kBytes = Span<T>::kBytes, kStageBytes = (1 + kBackward) * kBytes;
+  static constexpr int kBytes = Span<T, kRoom>::kBytes, kStageBytes = (1 + kBackward) * kBytes;
 
   const int64_t warp;
   const int channel, split;
@@ -76,9 +76,9 @@ class LineTiles {
       : warp(int64_t(blockIdx.x) * (kLineThreads / kWarp) + warp_index()),
         channel(warp / plan.splits),
         split(warp % plan.splits),
-        filter(reinterpret_cast<float*>(shared_memory() +
-                                        warp_index() * line_warp_bytes(sizeof(T), kBackward))),
-        results(reinterpret_cast<char*>(filter + kMostLineTaps)),
+        filter(reinterpret_cast<float*>(
+            shared_memory() + warp_index() * line_warp_bytes(sizeof(T), kRoom, kBackward))),
+        results(reinterpret_cast<char*>(filter + kRoom)),
         p_(p),
         plan_(plan) {}
 
@@ -98,8 +98,9 @@ class LineTiles {
     };
 #pragma unroll 1
     for (int ahead = 0; ahead < kLineStages - 1; ++ahead) prefetch(share.begin + ahead);
-    if (const int tap = threadIdx.x % kWarp; tap < p_.w.filter) {
-      filter[tap] = weight_at<T>(p_, channel, 0, tap);
+    UNROLL for (int first = 0; first < kRoom; first += kWarp) {
+      const int tap = first + threadIdx.x % kWarp;
+      if (tap < p_.w.filter) filter[tap] = weight_at<T>(p_, channel, 0, tap);
     }
 #pragma unroll 1
     for (int tile = share.begin; tile < share.end; ++tile) {

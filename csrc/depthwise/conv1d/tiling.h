@@ -7,16 +7,23 @@
 
 namespace torch_ext::depthwise {
 
-constexpr int kLineThreads = 128, kLineStages = 3, kMostLineTaps = 32;
-constexpr int kLongestMmaTile = 504;
+constexpr int kMostLineTaps = 32;
+constexpr int kMostLongTaps = 128;  // which only fma.cu and mma.cu take
 
-HOST_DEVICE constexpr int line_buffer_bytes(int element_bytes) {
-  return stretch_bytes(32 * stretch_columns(element_bytes) + kMostLineTaps, element_bytes);
+constexpr int kLineThreads = 128, kLineStages = 3, kLongestMmaTile = 504;
+
+// The taps that those two kernels leave room for.
+HOST_DEVICE constexpr int line_room(int filter) {
+  return filter <= kMostLineTaps ? kMostLineTaps : filter <= 64 ? 64 : kMostLongTaps;
+}
+
+HOST_DEVICE constexpr int line_buffer_bytes(int element_bytes, int room) {
+  return stretch_bytes(32 * stretch_columns(element_bytes) + room, element_bytes);
 }
 
 // The filter, a buffer of results, and the ring.
-HOST_DEVICE constexpr int line_warp_bytes(int element_bytes, bool backward) {
-  return 4 * kMostLineTaps + (1 + kLineStages * (1 + backward)) * line_buffer_bytes(element_bytes);
+HOST_DEVICE constexpr int line_warp_bytes(int element_bytes, int room, bool backward) {
+  return 4 * room + (1 + kLineStages * (1 + backward)) * line_buffer_bytes(element_bytes, room);
 }
 
 struct Conv1dTiling {

@@ -117,8 +117,8 @@ Plan plan_direct_walk(const Problem& p, const DeviceLimits& limits, int64_t) {
                 walk.source,
                 walk.target,
                 walk.height};
-  plan.channel_groups = ceil_div(p.channels, kWalkThreads / 2);
-  plan.channels = ceil_div(p.channels, plan.channel_groups);
+  plan.channels = even_part(p.channels, kWalkThreads / 2);
+  plan.channel_groups = ceil_div(p.channels, plan.channels);
   plan.shared_bytes = p.backward * kWalkThreads * parked_pitch(1, walk.filter) * 4;
 
   // One wave of blocks, with the height of band that leaves each the fewest steps.
@@ -152,16 +152,14 @@ Plan plan_direct_square(const Problem& p, const DeviceLimits& limits, int64_t) {
 Plan plan_stride1(const Problem& given, const DeviceLimits& limits, int64_t) {
   if (!suits_stride1(given)) return {};
 
-  // Threads slide down the columns. Where channels are adjacent, that may be along either axis.
+  // Threads slide down the columns. Where channels are adjacent, that may be along either axis,
+  // and a single row is always made a column.
   const bool along_channels = has_adjacent_channels(given);
   Stride1Plan plan{{.kernel = Kernel::direct_stride1, .threads = kStride1Threads, .stages = 1}};
-  if (along_channels ? given.w.filter > given.h.filter || is_one_row(given)
-                     : given.input.h == 1 && given.input.w > 1) {
-    plan.arrangement = Arrangement::transposed;
-  } else if (is_one_row(given)) {
-    plan.arrangement = Arrangement::images_as_rows;
-  }
-  const Problem p = arranged(given, plan.arrangement);
+  plan.is_transposed =
+      is_one_row(given) ||
+      (along_channels ? given.w.filter > given.h.filter : given.input.h == 1 && given.input.w > 1);
+  const Problem p = plan.is_transposed ? transposed(given) : given;
   const int bytes = size_of(p.dtype);
   if (!all_images(p, [&](const View& view) { return view.h < INT_MAX / bytes / p.h.dilation; })) {
     return {};

@@ -121,11 +121,10 @@ Plan plan_toeplitz(const Problem& given, const DeviceLimits& limits, int64_t) {
   }
 
   // The longer side of the filter lies along the Toeplitz matrix, if it fits.
-  const bool transposes = given.h.filter > given.w.filter ? given.h.reach() <= kWidestToeplitz
-                                                          : given.w.reach() > kWidestToeplitz;
   ToeplitzPlan plan{{.kernel = Kernel::toeplitz_mma, .stages = 1}};
-  plan.arrangement = transposes ? Arrangement::transposed : Arrangement::as_given;
-  const Problem p = arranged(given, plan.arrangement);
+  plan.is_transposed = given.h.filter > given.w.filter ? given.h.reach() <= kWidestToeplitz
+                                                       : given.w.reach() > kWidestToeplitz;
+  const Problem p = plan.is_transposed ? transposed(given) : given;
   const auto has_small_strides = [](const View& view) {
     return std::max(view.h, view.w) < 1 << 30;
   };
