@@ -13,7 +13,7 @@ struct Extent {
 };
 
 // A thread writes the same element of a few images. Threads follow the target's order in memory.
-template <typename T, bool kBackward>
+template <typename T, bool kBackward, int kImages>
 __global__ void __launch_bounds__(kGenericThreads)
     convolve(const __grid_constant__ Problem p, const Extent extent) {
   int64_t index = int64_t(blockIdx.x) * kGenericThreads + threadIdx.x;
@@ -21,13 +21,13 @@ __global__ void __launch_bounds__(kGenericThreads)
   int channel = channels_last ? extent.channels.take_digit(index) : 0;
   const int column = extent.width.take_digit(index), row = extent.height.take_digit(index);
   if (!channels_last) channel = extent.channels.take_digit(index);
-  if (index * kGenericImages >= p.batch) return;
-  write_target<T, kBackward, kGenericImages>(p, index * kGenericImages, channel, row, column);
+  if (index * kImages >= p.batch) return;
+  write_target<T, kBackward, kImages>(p, index * kImages, channel, row, column);
 }
 
 // A block owns ten parameter gradients of `plan.channels` channels, over one split's share of the
 // output positions, each in a few images. Its threads cover the channels first and then positions.
-template <typename T>
+template <typename T, int kImages>
 __global__ void __launch_bounds__(kGenericThreads)
     correlate(const __grid_constant__ Problem p, const __grid_constant__ Schedule plan,
               const Extent outputs) {
@@ -52,10 +52,10 @@ __global__ void __launch_bounds__(kGenericThreads)
   const Share<int64_t> share(generic_positions(p), plan.splits, split);
   for (int64_t position = share.begin + member; exists && position < share.end;
        position += members) {
-    using Some = Images<T, kCorrelatedImages>;
+    using Some = Images<T, kImages>;
     int64_t rest = position;
     const int column = outputs.width.take_digit(rest), row = outputs.height.take_digit(rest);
-    const int image = rest * kCorrelatedImages, images = p.batch - image;
+    const int image = rest * kImages, images = p.batch - image;
     const Some dy(p.grad_output.at<T>(image, channel, row, column), p.grad_output.n, images);
     const T* const plane = p.input.at<T>(image, input_channel);
     UNROLL for (int i = 0; i < kGenericSums; ++i) {
@@ -64,10 +64,10 @@ __global__ void __launch_bounds__(kGenericThreads)
       const bool is_inside = h < p.h.input && w < p.w.input;
       const Some x(plane + p.input.offset(0, 0, h, w), p.input.n, is_inside ? images : 0);
       Acc<T> sum = sums[i];
-      UNROLL for (int j = 0; j < kCorrelatedImages; ++j) sum += dy[j] * x[j];
+      UNROLL for (int j = 0; j < kImages; ++j) sum += dy[j] * x[j];
       sums[i] = is_inside ? sum : sums[i];
     }
-    UNROLL for (int j = 0; j < kCorrelatedImages; ++j) bias_sum += dy[j];
+    UNROLL for (int j = 0; j < kImages; ++j) bias_sum += dy[j];
   }
 
   // Add across the block: within each warp, then through shared memory.
@@ -86,21 +86,27 @@ __global__ void __launch_bounds__(kGenericThreads)
   }
 }
 
+template <typename T, int kConvolved, int kCorrelated>
+void launch_generic(const Problem& p, const Schedule& plan, const Device& device) {
+  const Extent outputs{Divisor(p.out_channels()), Divisor(p.h.output), Divisor(p.w.output)};
+  const Extent extent =
+      p.backward ? Extent{Divisor(p.channels), Divisor(p.h.input), Divisor(p.w.input)} : outputs;
+  const int64_t threads = int64_t(ceil_div(p.batch, kConvolved)) * extent.channels.value *
+                          extent.height.value * extent.width.value;
+  const Grid grid{p.target() ? ceil_div(threads, kGenericThreads) : 0, kGenericThreads};
+  if (!p.backward) return launch<convolve<T, false, kConvolved>>(device, grid, p, extent);
+  launch<convolve<T, true, kConvolved>>(device, grid, p, extent);
+  launch<correlate<T, kCorrelated>>(device, {plan.blocks, kGenericThreads, plan.shared_bytes}, p,
+                                    plan, outputs);
+}
+
 }  // namespace
 
 void run_direct_generic(const Problem& p, const Plan& chosen, const Device& device) {
   const auto& plan = chosen.as<Schedule>();
-  const Extent outputs{Divisor(p.out_channels()), Divisor(p.h.output), Divisor(p.w.output)};
-  const Extent extent =
-      p.backward ? Extent{Divisor(p.channels), Divisor(p.h.input), Divisor(p.w.input)} : outputs;
-  const int64_t threads = int64_t(ceil_div(p.batch, kGenericImages)) * extent.channels.value *
-                          extent.height.value * extent.width.value;
-  const Grid grid{p.target() ? ceil_div(threads, kGenericThreads) : 0, kGenericThreads};
   dispatch_dtype(p.dtype, [&]<typename T>(T) {
-    if (!p.backward) return launch<convolve<T, false>>(device, grid, p, extent);
-    launch<convolve<T, true>>(device, grid, p, extent);
-    launch<correlate<T>>(device, {plan.blocks, kGenericThreads, plan.shared_bytes}, p, plan,
-                         outputs);
+    if (takes_images_singly(p)) return launch_generic<T, 1, 1>(p, plan, device);
+    launch_generic<T, kGenericImages, kCorrelatedImages>(p, plan, device);
   });
 }
 
