@@ -32,9 +32,8 @@ struct Lanes {
   DEVICE double sum(double value) const { return warp_sum(value, 1, size); }
 };
 
-template <typename First, typename Second, bool kChannelsLast>
+template <typename First, typename Second, int V, bool kChannelsLast>
 __global__ void __launch_bounds__(passes::kMostThreads, 2) join(const __grid_constant__ Problem p) {
-  constexpr int V = kVectorOf<typename First::Input>;
   const passes::Tiling& t = p.tiling;
   const int block = blockIdx.x % t.groups, image = blockIdx.x / t.groups;
   passes::take_part<First, V, kChannelsLast, passes::Turn::first>(p, image, block, 0);
@@ -62,8 +61,9 @@ void run_pass(Pass pass, const Problem& p, const Device& device) {
       using Next = GpuWork<kNext, T>;
       if (p.is_joined) {
         const Grid grid = passes::grid_of<Work>(p);
-        return p.channels_last ? launch<join<Work, Next, true>>(device, grid, p)
-                               : launch<join<Work, Next, false>>(device, grid, p);
+        if (p.tiling.vector == 1) return launch<join<Work, Next, 1, false>>(device, grid, p);
+        return p.channels_last ? launch<join<Work, Next, kVectorOf<T>, true>>(device, grid, p)
+                               : launch<join<Work, Next, kVectorOf<T>, false>>(device, grid, p);
       }
     }
     passes::run<Work, Work::kSums ? passes::Turn::first : passes::Turn::second>(p, device);

@@ -18,8 +18,7 @@ TORCH_EXT_COST("group_norm", kL2Bytes, 24e6);
 // Joined passes save two launches and read again from L2, but have few blocks unless there are many
 // groups.
 void make_plan(Problem& p, const DeviceLimits& limits) {
-  constexpr int kMostWidth = 64, kFewestColumns = 16, kItemBytes = 16,
-                kMostCachedElements = 1 << 18;
+  constexpr int kMostWidth = 64, kFewestColumns = 16, kMostCachedElements = 1 << 18;
   p.tiling = make_tiling(p, p.dtype, limits);
   const int vector = p.tiling.vector, lanes = p.channels_last ? vector : 1;
   if (!p.result || p.running_mean || is_on(Switch::no_small_kernels)) return;
@@ -27,14 +26,14 @@ void make_plan(Problem& p, const DeviceLimits& limits) {
     p.is_joined = !p.channels_last && int64_t(p.group_size) * p.plane <= kMostCachedElements;
     return;
   }
-  if (vector == 1) return;
+  if (p.dtype == DType::float64 || (p.channels_last && vector == 1)) return;
 
   const int items = p.plane / (vector / lanes), columns = p.channels / lanes;
   const int64_t resident = 2 * limits.multiprocessors,
                 all_threads = resident * passes::kMostThreads;
   const auto cost_of = [&](double own_items, int64_t threads) {
-    const bool fits = own_items * threads * kItemBytes * (1 + p.backward) <= kL2Bytes;
-    return own_items * (fits ? kFromL2.value : 1);
+    const double bytes = own_items * threads * vector * size_of(p.dtype) * (1 + p.backward);
+    return own_items * (bytes <= kL2Bytes ? kFromL2.value : 1);
   };
   struct Candidate {
     bool is_joined;
