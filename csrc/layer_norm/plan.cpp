@@ -14,9 +14,6 @@ Plan cpu_plan(const Problem& p) {
   return {.blocks = int(std::min(ceil_div(p.row_count(), rows), kMostTasks))};
 }
 
-// Blocks stay for as many turns as there are, and all take the same number if they can.
-int blocks_for(int64_t turns, int resident) { return even_part(turns, resident); }
-
 // The team that leaves the fewest threads idle. It is a power of two, or else whole warps.
 std::optional<Plan> rows_plan(const Problem& p, int wide, const DeviceLimits& limits) {
   constexpr int kUsualThreads = 256, kForwardThreads = 1024, kBackwardThreads = 512;
@@ -44,8 +41,8 @@ std::optional<Plan> rows_plan(const Problem& p, int wide, const DeviceLimits& li
   plan.shared_bytes = bytes_for(plan.teams);
   const int threads = plan.team * plan.teams;
   const int most = (p.backward ? kBackwardThreads : kForwardThreads) / threads;
-  plan.blocks = blocks_for(ceil_div(p.row_count(), plan.teams),
-                           limits.resident_blocks(plan.shared_bytes, most));
+  plan.blocks = even_part(ceil_div(p.row_count(), plan.teams),
+                          limits.resident_blocks(plan.shared_bytes, most));
   return plan;
 }
 
@@ -73,7 +70,7 @@ Plan strided_plan(const Problem& p, int wide, const DeviceLimits& limits) {
   const int64_t tiles = ceil_div(p.row_count(), plan.teams * plan.vector);
   const int resident = limits.resident_blocks(plan.shared_bytes, 4 - p.backward);
   const int64_t most = p.backward && !plan.sums_on_chip ? ceil_div(p.row_count(), 4) : resident;
-  plan.blocks = blocks_for(tiles, std::min<int64_t>(resident, most));
+  plan.blocks = even_part(tiles, std::min<int64_t>(resident, most));
   return plan;
 }
 

@@ -1,7 +1,7 @@
 """`accelerate`'s front end: finds the steps in a graph that was read from a module's `forward`."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -257,10 +257,11 @@ def _is_pure(node: Node) -> bool:
     return is_layer and type(node.all_input_nodes[0].meta["value"]).__name__.startswith(_PURE)
 
 
-def _product_facts(layer: Any) -> tuple[Any, ...] | None:
+def _product_facts(layer: Any) -> Hashable:
+    """What a step was built for, to be compared at each call. None if it cannot be a step."""
     weight = layer._parameters.get("weight")
     if type(layer) is torch.nn.Linear:
-        return None if weight is None else (weight.shape, weight.device, False)
+        return None if weight is None else (weight.shape, weight.device)
     if weight is None or layer.padding_mode != "zeros":
         return None
     window = weight.shape, layer.stride, layer.padding, layer.dilation, layer.groups
@@ -308,10 +309,14 @@ def _product_of(
     if not (isinstance(layer, Node) and isinstance(input, Node)):
         return None
     module = layer.meta["value"]
-    facts = _product_facts(module)
-    window_of: Any = _calls.window_of if node.target is conv2d else _calls.linear_window_of
-    window = None if facts is None else window_of(*facts[:-2])
-    if facts is None or window is None or not is_wanted(window):
+    if (facts := _product_facts(module)) is None:
+        return None
+    if node.target is conv2d:
+        geometry = module.stride, module.padding, module.dilation, module.groups
+        window = _calls.window_of(module.weight.shape, *geometry)
+    else:
+        window = _calls.linear_window_of(module.weight.shape)
+    if window is None or not is_wanted(window):
         return None
     if in_16_bits and (
         not _may_be_in_16_bits(guards, layer) or _stays_channels_first(guards, layer)
@@ -321,4 +326,6 @@ def _product_of(
     weight, bias = (guards.attribute(layer, name) for name in ("weight", "bias"))
     if not (isinstance(weight, Node) and isinstance(bias, Node) and weight.meta["is_plain"]):
         return None
-    return Product(input, weight, None if module.bias is None else bias, window, *facts[-2:])
+    own_bias = None if module.bias is None else bias
+    is_replayed = node.target is conv2d and _adapters.REPLAYED in vars(module)
+    return Product(input, weight, own_bias, window, module.weight.device, is_replayed)
