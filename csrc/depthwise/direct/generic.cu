@@ -105,7 +105,8 @@ void launch_generic(const Problem& p, const Schedule& plan, const Device& device
 void run_direct_generic(const Problem& p, const Plan& chosen, const Device& device) {
   const auto& plan = chosen.as<Schedule>();
   dispatch_dtype(p.dtype, [&]<typename T>(T) {
-    if (takes_images_singly(p)) return launch_generic<T, 1, 1>(p, plan, device);
+    // A thread pays for all of its images, there or not.
+    if (p.batch == 1) return launch_generic<T, 1, 1>(p, plan, device);
     launch_generic<T, kGenericImages, kCorrelatedImages>(p, plan, device);
   });
 }

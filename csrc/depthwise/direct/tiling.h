@@ -10,12 +10,8 @@ constexpr int kGenericImages = 8;  // that share one thread's index arithmetic a
 constexpr int kGenericSums = 10;   // parameter gradients that one thread accumulates
 constexpr int kCorrelatedImages = 4;
 
-// A thread pays for all of its images, there or not.
-HOST_DEVICE bool takes_images_singly(const Problem& p) { return p.batch <= 2; }
-
 HOST_DEVICE int64_t generic_positions(const Problem& p) {
-  const int groups = takes_images_singly(p) ? p.batch : ceil_div(p.batch, kCorrelatedImages);
-  return int64_t(groups) * p.h.output * p.w.output;
+  return int64_t(ceil_div(p.batch, kCorrelatedImages)) * p.h.output * p.w.output;
 }
 
 constexpr int kStride1Threads = 128;
