@@ -12,7 +12,9 @@ from benchmarks import report, turns
 from torch_ext._bench import CONTENDERS, Step, measure, timing_on
 from torch_ext._workload import Workload
 
-MODELS = {"mobilenetv2_100": 256, "efficientnet_b0": 256, "resnet50": 256, "convnext_tiny": 128}
+MODELS = ["mobilenetv2_100", "efficientnet_b0", "mobilenetv3_large_100"]
+MODELS += ["resnet50", "seresnet50", "convnext_tiny"]
+BATCH = 128
 Case = tuple[Workload, Sequence[str]]  # with its contenders
 Figures = dict[tuple[str, str, int], dict[str, dict[str, float]]]
 
@@ -23,12 +25,12 @@ def workloads(device: str) -> Iterator[tuple[Workload, bool]]:
         for name, batch in (("mobilenetv2_100", 16), ("resnet50", 4), ("convnext_tiny", 4)):
             yield from ((Workload(name, batch, device, infers), False) for infers in (False, True))
         return
-    yield from ((Workload(name, batch, device), True) for name, batch in MODELS.items())
+    yield from ((Workload(name, BATCH, device), True) for name in MODELS)
     yield Workload("convnext_tiny", 64, device, options={"kernel_sizes": 31}), True
     for name in MODELS:
         compiles = name == "mobilenetv2_100"
         yield Workload(name, 2, device), False
-        yield from ((Workload(name, batch, device, True), compiles) for batch in (1, 256))
+        yield from ((Workload(name, batch, device, True), compiles) for batch in (1, BATCH))
 
 
 def run_job(job: list[Case], turn: turns.Turns) -> Figures:
@@ -73,7 +75,8 @@ def prepare(workload: Workload, names: Sequence[str]) -> dict[str, Step]:
     steps = {name: Step(workload, name) for name in names}
     with torch.no_grad():
         stock = Step(workload, "eager").logits()
-        exact = Step(workload, "eager").logits(autocasts=False)
+        with torch.backends.cudnn.flags(enabled=True):  # with no search, as this is not timed
+            exact = Step(workload, "eager").logits(autocasts=False)
     for name, step in steps.items():
         verify(f"{workload} with {name}", step(), stock, exact)
         torch.cuda.empty_cache()
