@@ -31,6 +31,19 @@ DEVICE void copy_async(void* shared, const void* global, bool present) {
 #undef TORCH_EXT_COPY
 }
 
+// One 16-byte load, for which L2 fetches the surrounding 128 bytes.
+template <typename Chunk>
+DEVICE Chunk load_with_line(const void* global) {
+  static_assert(sizeof(Chunk) == sizeof(uint4));
+  uint4 words;
+  asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(global));
+  Chunk chunk;
+  memcpy(&chunk, &words, sizeof chunk);
+  return chunk;
+}
+
 // One 16-byte store. A plain one can be split when the compiler merges it with another branch's.
 template <typename T, int kCount>
 DEVICE void store_chunk(void* global, const Pack<T, kCount>& pack) {

@@ -1,8 +1,8 @@
 // The forward of a convolution that narrows, which applies the norm before it.
 //
 // A warp takes tiles of 32 pixels in turn, and all their slabs, so warps never meet. A thread loads
-// its own chunks one slab ahead, from a tile that L2 was asked for one tile ahead. The weights wait
-// in shared memory as fragments.
+// its own chunks one slab ahead, and L2 fetches the rest of their lines. Whole tiles fetched ahead
+// would not all fit there. The weights wait in shared memory as fragments.
 #include "common/cuda/launch.cuh"
 #include "common/norm/prologue.cuh"
 #include "pointwise/slab.cuh"
@@ -41,28 +41,25 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
   float* const table = reinterpret_cast<float*>(shared_memory());
   auto* const fragments = reinterpret_cast<Chunk<T>*>(shared_memory() + norm_bytes(slabs * kSlab));
 
-  const auto prefetch = [&](int pixel) {
-    const int bytes = min(max(p.pixels - pixel, 0), kPixels) * row_bytes;
-#pragma unroll 1
-    for (int place = lane * kLineBytes; place < bytes; place += kWarp * kLineBytes) {
-      prefetch_to_l2(stepped(input + place, row_bytes, pixel));
-    }
-  };
   // Beyond the last pixel, it loads that one again.
   Chunk<T> next[kRows];
   const auto load = [&](int pixel, int slab) {
     const int channel = slab * kSlab + lane_chunk() * kChunk;
     UNROLL for (int i = 0; i < kRows; ++i) {
       const int row = min(pixel + 8 * i + lane_pixel(), p.pixels - 1);
-      next[i] = channel < p.wide
-                    ? Chunk<T>::load(stepped(input + channel * sizeof(T), row_bytes, row))
-                    : Chunk<T>{};
+      const char* const source = stepped(input + channel * sizeof(T), row_bytes, row);
+      next[i] = channel < p.wide ? load_with_line<Chunk<T>>(source) : Chunk<T>{};
     }
   };
 
   int pixel = (warp_index() * gridDim.x + blockIdx.x) * kPixels;
   await_previous_kernel();
-  prefetch(pixel);
+  // The first tile is on its way while the weights are staged.
+  const int first_bytes = min(max(p.pixels - pixel, 0), kPixels) * row_bytes;
+#pragma unroll 1
+  for (int place = lane * kLineBytes; place < first_bytes; place += kWarp * kLineBytes) {
+    prefetch_to_l2(stepped(input + place, row_bytes, pixel));
+  }
   stage_weights<T, kDepth>(p, fragments);
   NormPrologue<T, 1>::stage(p.norms.before, p.wide, 0, slabs * kSlab, table);
   load(pixel, 0);
@@ -71,7 +68,6 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
   with_known_kind(p.norms.input_activation, [&]<Activation::Kind kKind>(Activation known) {
 #pragma unroll 1
     for (; pixel < p.pixels; pixel += jump) {
-      prefetch(pixel + jump);
       float sums[kRows / 2][kDepth / 8][4] = {};
 #pragma unroll 1
       for (int slab = 0; slab < slabs; ++slab) {
