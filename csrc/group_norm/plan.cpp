@@ -10,6 +10,8 @@ namespace {
 // A cost of 1 is an item for every thread that the GPU holds, from memory in both passes.
 TORCH_EXT_COST("group_norm", kJoinedSetUp, 7);
 TORCH_EXT_COST("group_norm", kSeparateSetUp, 16);
+TORCH_EXT_COST("group_norm", kWaveOfGroups, 0.5);   // between separate passes, a block each
+TORCH_EXT_COST("group_norm", kJoinedElement, 1.3);  // where an item is not a whole vector
 TORCH_EXT_COST("group_norm", kFromL2, 0.7);
 TORCH_EXT_COST("group_norm", kL2Bytes, 24e6);
 
@@ -40,9 +42,10 @@ void make_plan(Problem& p, const DeviceLimits& limits) {
     decltype(p.tiling) tiling;
   };
   Ranking<Candidate> best;
-  best.consider(
-      {false, p.tiling}, 0,
-      cost_of(double(p.batch) * columns * items / all_threads, all_threads) + kSeparateSetUp);
+  best.consider({false, p.tiling}, 0,
+                cost_of(double(p.batch) * columns * items / all_threads, all_threads) +
+                    kSeparateSetUp + kWaveOfGroups * p.group_count() / resident);
+  const double item = vector == 1 ? kJoinedElement.value : 1;
   const int64_t unit = std::lcm<int64_t>(p.group_size, lanes) / lanes;
   for (int64_t width = unit; width <= std::min(columns, kMostWidth); width += unit) {
     // Short stretches of each pixel are slow to fetch.
@@ -51,7 +54,7 @@ void make_plan(Problem& p, const DeviceLimits& limits) {
     const int64_t blocks = int64_t(p.batch) * groups;
     const double own = cost_of(ceil_div(items, rows), std::min(blocks, resident) * width * rows);
     best.consider({true, {vector, int(width), rows, groups}}, width,
-                  ceil_div(blocks, resident) * (own + kJoinedSetUp));
+                  ceil_div(blocks, resident) * (own * item + kJoinedSetUp));
   }
   const Candidate chosen = best.chosen();
   p.is_joined = chosen.is_joined, p.tiling = chosen.tiling;
