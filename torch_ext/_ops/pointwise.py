@@ -63,8 +63,8 @@ class Pointwise(Dense):
     def _is_thin(self, widens: bool) -> bool:
         outputs, inputs = self.weight.shape[:2]
         if widens:
-            return self.stride == 1 and inputs < outputs and pointwise_plan.is_thin(inputs, outputs)
-        return pointwise_plan.is_thin(outputs, inputs)
+            return self.stride == 1 and inputs < outputs and kernels.is_thin(inputs, outputs)
+        return kernels.is_thin(outputs, inputs)
 
     def forward(self, flow: Flow, following: Step | None) -> Kept:
         if self.is_stock:

@@ -17,15 +17,15 @@ OP = "pointwise_conv2d"
 # As in csrc/pointwise.
 CHUNK, MOST_STRIDE, MOST_SIDE, MOST_STEM_CHANNELS = 8, 8, 2**15, 4
 MOST_ELEMENTS = 2**31 - 1
-_MOST_NARROW, _MOST_WIDE = 64, 256
+MOST_WIDENED, _MOST_NARROW, _MOST_WIDE = 64, 48, 256
 
 Shape = Sequence[int]
 
 
-def is_thin(narrow: int, wide: int) -> bool:
+def is_thin(narrow: int, wide: int, most_narrow: int = _MOST_NARROW) -> bool:
     """Whether a weight fits the kernels that keep it in registers."""
     is_whole = narrow % CHUNK == 0 and wide % CHUNK == 0
-    return bool(is_whole and 0 < narrow <= min(wide, _MOST_NARROW) and wide <= _MOST_WIDE)
+    return bool(is_whole and 0 < narrow <= min(wide, most_narrow) and wide <= _MOST_WIDE)
 
 
 def output_sizes(input: Shape, weight: Shape, stride: int = 1, padding: int = 0) -> Shape:

@@ -3,15 +3,12 @@
 Ours save passes over the images and cuDNN's multiply faster, so ours win with a small weight.
 """
 
-import functools
 from typing import NamedTuple
 
 from torch import Tensor
 
 from torch_ext._ops import dispatch
 from torch_ext._ops import pointwise_kernels as kernels
-
-_MOST_THIN = 48  # channels on the narrow side, past which the tiled kernels are the faster of ours
 
 
 class _Limits(NamedTuple):
@@ -34,16 +31,11 @@ class Neighbours(NamedTuple):
     is_replayed: bool = False  # the step that they are all part of
 
 
-@functools.cache
-def is_thin(narrow: int, wide: int) -> bool:
-    return narrow <= _MOST_THIN and kernels.is_thin(narrow, wide)
-
-
 def widens_thinly(input: Tensor, weight: Tensor, stride: int) -> bool:
-    """Forward alone, the thin kernels stay ahead up to their widest, given enough pixels."""
+    """Forward alone, the thin kernels stay ahead on more channels, given enough pixels."""
     outputs, inputs = weight.shape[:2]
     is_large = dispatch.size_hint(input.numel()) >= 2**22
-    return is_large and stride == 1 and kernels.is_thin(inputs, outputs)
+    return is_large and stride == 1 and kernels.is_thin(inputs, outputs, kernels.MOST_WIDENED)
 
 
 def beats_cudnn(
@@ -63,7 +55,7 @@ def beats_cudnn(
     if stride > 1:
         return wide <= 128
     hosts_wide_side = beside.norm_before if outputs <= inputs else beside.norm_after
-    if hosts_wide_side and is_thin(narrow, wide):
+    if hosts_wide_side and kernels.is_thin(narrow, wide):
         return True
 
     # The tiled kernels gain only on images that are too large for L2.

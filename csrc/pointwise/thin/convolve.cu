@@ -254,8 +254,10 @@ void run_pass(const Problem& p, const Device& device) {
   const Tiling tiling = make_tiling(p, kPass, device.limits);
   const Grid grid{tiling.blocks, tiling.warps() * kWarp, tiling.shared_bytes, true};
   dispatch_dtype<2, 2>(p.dtype, [&]<typename T>(T) {
-    dispatch_value<16, 32, 48, 64>(p.depth(), [&]<typename Depth>(Depth) {
-      launch<convolve<T, Depth::value, kPass>>(device, grid, p, tiling);
+    dispatch_value<16, 32, kMostNarrow, kMostWidened>(p.depth(), [&]<typename Depth>(Depth) {
+      if constexpr (kPass == Pass::widen || Depth::value <= kMostNarrow) {
+        launch<convolve<T, Depth::value, kPass>>(device, grid, p, tiling);
+      }
     });
   });
   if (kTraits.sums_for_norm) {

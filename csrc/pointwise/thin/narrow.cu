@@ -109,7 +109,7 @@ void run_narrowing_forward(const Problem& p, const Device& device) {
   const int blocks = std::min(device.limits.resident_blocks(shared_bytes, kBlocks),
                               ceil_div(p.pixels, kThreads / 2));
   dispatch_dtype<2, 2>(p.dtype, [&]<typename T>(T) {
-    dispatch_value<16, 32, 48, 64>(p.depth(), [&]<typename Depth>(Depth) {
+    dispatch_value<16, 32, kMostNarrow>(p.depth(), [&]<typename Depth>(Depth) {
       launch<narrow_pixels<T, Depth::value>>(device, {blocks, kThreads, shared_bytes, true}, p);
     });
   });

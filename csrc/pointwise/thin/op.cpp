@@ -15,13 +15,13 @@ class Call {
   Problem p{};
   Ints output_sizes;
 
-  Call(const Tensor& input_tensor, const Tensor& weight_tensor, bool widens,
+  Call(const Tensor& input_tensor, const Tensor& weight_tensor, bool widens, bool backward,
        const OptionalTensor& statistics, const OptionalTensor& norm_weight,
        const OptionalTensor& norm_bias, int64_t activation, double negative_slope)
       : input(kOp, "input", input_tensor),
         weight(kOp, "weight", weight_tensor),
         output_sizes(input.sizes) {
-    p.dtype = input.dtype(), p.widens = widens;
+    p.dtype = input.dtype(), p.widens = widens, p.backward = backward;
     if (input.dim() != 4 || weight.dim() != 4 || size_of(p.dtype) != 2 || input.numel() == 0 ||
         input.numel() / input.sizes[1] >= kSizeLimit) {
       fail(kOp, "expected 1 to 2^30 - 1 pixels of 16-bit images and a weight of 4 dimensions, got ",
@@ -29,9 +29,10 @@ class Call {
     }
     weight.expect_parameter_of(input).expect_sizes({weight.sizes[0], input.sizes[1], 1, 1});
     const int64_t narrow = weight.sizes[widens], wide = weight.sizes[!widens];
-    if (narrow > kMostNarrow || wide > kMostWide || narrow * wide == 0 ||
+    const int most_narrow = widens && !backward ? kMostWidened : kMostNarrow;
+    if (narrow > most_narrow || wide > kMostWide || narrow * wide == 0 ||
         (narrow | wide) % kChunk) {
-      fail(kOp, "expected sides of up to ", kMostNarrow, " and ", kMostWide,
+      fail(kOp, "expected sides of up to ", most_narrow, " and ", kMostWide,
            " channels in multiples of ", kChunk, ", got ", narrow, " and ", wide);
     }
     p.pixels = input.numel() / input.sizes[1], p.narrow = narrow, p.wide = wide;
@@ -82,7 +83,8 @@ std::tuple<Tensor, Tensor> forward(Tensor input, Tensor weight, bool widens,
                                    OptionalTensor statistics, OptionalTensor norm_weight,
                                    OptionalTensor norm_bias, int64_t activation,
                                    double negative_slope) {
-  Call call(input, weight, widens, statistics, norm_weight, norm_bias, activation, negative_slope);
+  Call call(input, weight, widens, false, statistics, norm_weight, norm_bias, activation,
+            negative_slope);
   if (!widens && !statistics) fail(kOp, "expected a norm before a narrowing, got none");
   const Tensor output = call.new_target(call.output_sizes), moments = call.new_moments(widens);
   call.run();
@@ -97,9 +99,10 @@ std::tuple<Tensor, Tensor, Tensor> backward(Tensor input, Tensor weight, bool wi
                                             double negative_slope, Tensor grad_tensor,
                                             OptionalTensor given, OptionalTensor addend_tensor,
                                             bool finishes) {
-  Call call(input, weight, widens, statistics, norm_weight, norm_bias, activation, negative_slope);
+  Call call(input, weight, widens, true, statistics, norm_weight, norm_bias, activation,
+            negative_slope);
   Problem& p = call.p;
-  p.backward = true, p.finishes = finishes;
+  p.finishes = finishes;
   const Argument grad_output(kOp, "grad_output", grad_tensor), addend(kOp, "addend", addend_tensor);
   grad_output.expect_like(call.input).expect_sizes(call.output_sizes);
   if (addend.expect_like(call.input).expect_sizes(call.input.sizes)) {

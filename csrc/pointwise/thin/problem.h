@@ -14,7 +14,9 @@
 namespace torch_ext::pointwise::thin {
 
 // torch_ext/_ops/pointwise_kernels.py has the same limits. Both sides are multiples of kChunk.
-constexpr int kMostNarrow = 64, kMostWide = 256;
+// Past these the tiled kernels are faster.
+constexpr int kMostNarrow = 48, kMostWide = 256;
+constexpr int kMostWidened = 64;  // the narrow side, in a widening's forward
 
 // All but a narrowing's forward, which has a kernel of its own.
 enum class Pass { widen, narrow_gradient, sum_gradients, wide_gradient };

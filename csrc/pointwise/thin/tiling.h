@@ -11,7 +11,7 @@ HOST_DEVICE constexpr int stages_of(int depth) { return depth > 48 ? 3 : 4; }
 
 // A thread holds its slab's weights and its share of their gradient.
 HOST_DEVICE constexpr int registers_of(Pass pass, int depth) {
-  if (pass == Pass::narrow_gradient) return depth > 48 ? 255 : depth > 32 ? 168 : 128;
+  if (pass == Pass::narrow_gradient) return depth > 32 ? 168 : 128;
   return pass == Pass::sum_gradients && depth > 32 ? 200 : 128;
 }
 
