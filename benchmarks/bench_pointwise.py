@@ -131,7 +131,8 @@ def make_layer(side: int, inputs: int, outputs: int, dtype: torch.dtype) -> harn
         math.prod(shape) // inputs * (inputs + outputs) * dtype.itemsize,
         compiles=False,
     )
-    if importlib.util.find_spec("cudnn"):
+    # cuDNN may refuse to sum the moments of bf16.
+    if importlib.util.find_spec("cudnn") and not (widens and dtype is torch.bfloat16):
         from benchmarks.cudnn_graphs import cudnn_pointwise
 
         row.peers = {
