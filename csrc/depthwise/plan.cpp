@@ -79,7 +79,8 @@ Plan make_plan(const Problem& p, const DeviceLimits& limits, int64_t choice) {
   return plan;
 }
 
-Problem transposed(Problem p) {
+Problem Schedule::as_shown(Problem p) const {
+  if (!is_transposed) return p;
   std::swap(p.h, p.w);
   for (View* view :
        {&p.input, &p.output, &p.grad_output, &p.grad_input, &p.weight, &p.grad_weight}) {

@@ -46,6 +46,7 @@ struct Schedule {
   bool is_clustered = false;   // the splits are one cluster, which adds up its own partial sums
   bool is_transposed = false;  // the kernel is shown the problem with rows and columns swapped
 
+  Problem as_shown(Problem problem) const;
   void describe(JsonObject&) const {}
 };
 
@@ -88,7 +89,6 @@ class Plan : public Schedule {
 
 // A `choice` above 0 asks for a runner-up of the cost model, where the kernel has any.
 Plan make_plan(const Problem& problem, const DeviceLimits& limits, int64_t choice = 0);
-Problem transposed(Problem problem);
 
 // Each family's planner, in its folder's plan.cpp.
 using Planner = Plan(const Problem& problem, const DeviceLimits& limits, int64_t choice);

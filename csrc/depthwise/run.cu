@@ -44,7 +44,7 @@ void run_causal(const Problem& p, const Plan& plan, const Device& device) {
 }  // namespace
 
 void run(const Problem& given, const Plan& plan, const Device& device) {
-  const Problem p = plan.is_transposed ? transposed(given) : given;
+  const Problem p = plan.as_shown(given);
   if (!p.target() && !p.needs_parameter_gradients()) return;
   switch (plan.kernel) {
     case Kernel::nhwc_fma: run_nhwc_fma(p, plan, device); break;

@@ -1,9 +1,9 @@
 """`accelerate`'s front end: finds the steps in a graph that was read from a module's `forward`."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import BuiltinFunctionType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -257,15 +257,27 @@ def _is_pure(node: Node) -> bool:
     return is_layer and type(node.all_input_nodes[0].meta["value"]).__name__.startswith(_PURE)
 
 
-def _product_facts(layer: Any) -> Hashable:
-    """What a step was built for, to be compared at each call. None if it cannot be a step."""
+class _ProductFacts(NamedTuple):
+    """What a step was built for, to be compared at each call."""
+
+    shape: torch.Size
+    device: torch.device
+    stride: object = 1
+    padding: object = 0
+    dilation: object = 1
+    groups: object = 1
+    is_replayed: bool = False
+
+
+def _product_facts(layer: Any) -> tuple[Any, ...] | None:
+    """None if it cannot be a step. A plain tuple, as making the record would slow each call."""
     weight = layer._parameters.get("weight")
     if type(layer) is torch.nn.Linear:
         return None if weight is None else (weight.shape, weight.device)
     if weight is None or layer.padding_mode != "zeros":
         return None
-    window = weight.shape, layer.stride, layer.padding, layer.dilation, layer.groups
-    return *window, weight.device, _adapters.REPLAYED in layer.__dict__
+    geometry = layer.stride, layer.padding, layer.dilation, layer.groups
+    return weight.shape, weight.device, *geometry, _adapters.REPLAYED in layer.__dict__
 
 
 def _may_be_in_16_bits(guards: Guards, layer: Node) -> bool:
@@ -309,23 +321,23 @@ def _product_of(
     if not (isinstance(layer, Node) and isinstance(input, Node)):
         return None
     module = layer.meta["value"]
-    if (facts := _product_facts(module)) is None:
+    if (fields := _product_facts(module)) is None:
         return None
+    facts = _ProductFacts(*fields)
     if node.target is conv2d:
-        geometry = module.stride, module.padding, module.dilation, module.groups
-        window = _calls.window_of(module.weight.shape, *geometry)
+        geometry = facts.stride, facts.padding, facts.dilation, facts.groups
+        window = _calls.window_of(facts.shape, *geometry)
     else:
-        window = _calls.linear_window_of(module.weight.shape)
+        window = _calls.linear_window_of(facts.shape)
     if window is None or not is_wanted(window):
         return None
     if in_16_bits and (
         not _may_be_in_16_bits(guards, layer) or _stays_channels_first(guards, layer)
     ):
         return None
-    guards.require("{}({}) == {}", _product_facts, layer, facts)
+    guards.require("{}({}) == {}", _product_facts, layer, fields)
     weight, bias = (guards.attribute(layer, name) for name in ("weight", "bias"))
     if not (isinstance(weight, Node) and isinstance(bias, Node) and weight.meta["is_plain"]):
         return None
     own_bias = None if module.bias is None else bias
-    is_replayed = node.target is conv2d and _adapters.REPLAYED in vars(module)
-    return Product(input, weight, own_bias, window, module.weight.device, is_replayed)
+    return Product(input, weight, own_bias, window, facts.device, facts.is_replayed)

@@ -158,11 +158,13 @@ void run_conv1d_fma(const Problem& p, const Plan& chosen, const Device& device) 
     launch<conv1d_fma_forward<T, Taps::value>>(device, grid, p, plan);
   };
   const int taps = p.w.filter <= 4 ? 4 : p.w.filter <= 16 ? 16 : line_room(p.w.filter);
-  if (taps > kMostLineTaps) {
-    return dispatch_value<64, kMostLongTaps>(taps, [&](auto most) { run(float{}, most); });
-  }
-  dispatch_dtype<2, 4>(p.dtype, [&](auto element) {
-    dispatch_value<4, 16, kMostLineTaps>(taps, [&](auto most) { run(element, most); });
+  dispatch_dtype<2, 4>(p.dtype, [&]<typename T>(T element) {
+    const auto run_with = [&](auto most) { run(element, most); };
+    if constexpr (sizeof(T) == 2) {
+      dispatch_value<4, 16, kMostLineTaps>(taps, run_with);
+    } else {
+      dispatch_value<4, 16, kMostLineTaps, 64, kMostLongTaps>(taps, run_with);
+    }
   });
 }
 

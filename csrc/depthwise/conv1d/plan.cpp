@@ -70,9 +70,10 @@ Plan plan_conv1d(const Problem& p, const DeviceLimits& limits, int64_t) {
 
   // Only CUDA cores recompute an activation, but they take long filters only in fp32.
   const bool needs_mma = bytes == 2 && p.w.filter > kMostLineTaps;
-  const bool mma = bytes == 2 && p.w.filter >= kFewestMmaLineTaps && all_images(p, keeps_skew) &&
-                   (needs_mma || !(p.backward && p.activation));
-  if (needs_mma && !mma) return {};
+  const bool suits_mma =
+      bytes == 2 && p.w.filter >= kFewestMmaLineTaps && all_images(p, keeps_skew);
+  if (needs_mma && !suits_mma) return {};
+  const bool mma = needs_mma || (suits_mma && !(p.backward && p.activation));
   const int tiles =
       ceil_div(positions, mma ? kLongestMmaTile : 32 * stretch_columns(bytes) - p.backward * halo);
   const int64_t all = int64_t(p.batch) * tiles;

@@ -159,7 +159,7 @@ Plan plan_stride1(const Problem& given, const DeviceLimits& limits, int64_t) {
   plan.is_transposed =
       is_one_row(given) ||
       (along_channels ? given.w.filter > given.h.filter : given.input.h == 1 && given.input.w > 1);
-  const Problem p = plan.is_transposed ? transposed(given) : given;
+  const Problem p = plan.as_shown(given);
   const int bytes = size_of(p.dtype);
   if (!all_images(p, [&](const View& view) { return view.h < INT_MAX / bytes / p.h.dilation; })) {
     return {};

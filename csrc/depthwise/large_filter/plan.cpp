@@ -124,7 +124,7 @@ Plan plan_toeplitz(const Problem& given, const DeviceLimits& limits, int64_t) {
   ToeplitzPlan plan{{.kernel = Kernel::toeplitz_mma, .stages = 1}};
   plan.is_transposed = given.h.filter > given.w.filter ? given.h.reach() <= kWidestToeplitz
                                                        : given.w.reach() > kWidestToeplitz;
-  const Problem p = plan.is_transposed ? transposed(given) : given;
+  const Problem p = plan.as_shown(given);
   const auto has_small_strides = [](const View& view) {
     return std::max(view.h, view.w) < 1 << 30;
   };

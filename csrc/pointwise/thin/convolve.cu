@@ -254,10 +254,9 @@ void run_pass(const Problem& p, const Device& device) {
   const Tiling tiling = make_tiling(p, kPass, device.limits);
   const Grid grid{tiling.blocks, tiling.warps() * kWarp, tiling.shared_bytes, true};
   dispatch_dtype<2, 2>(p.dtype, [&]<typename T>(T) {
-    dispatch_value<16, 32, kMostNarrow, kMostWidened>(p.depth(), [&]<typename Depth>(Depth) {
-      if constexpr (kPass == Pass::widen || Depth::value <= kMostNarrow) {
-        launch<convolve<T, Depth::value, kPass>>(device, grid, p, tiling);
-      }
+    constexpr int kDeepest = kPass == Pass::widen ? kMostWidened : kMostNarrow;
+    dispatch_value<16, 32, kMostNarrow, kDeepest>(p.depth(), [&]<typename Depth>(Depth) {
+      launch<convolve<T, Depth::value, kPass>>(device, grid, p, tiling);
     });
   });
   if (kTraits.sums_for_norm) {
