@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import bench_batch_norm, harness, report
+from benchmarks import bench_batch_norm, bench_corners, harness, report
 
 HELD, HELD_CYCLES, CALLS = 16, 40_000_000, 4
 HOLDER = """
@@ -58,15 +58,35 @@ def measure(row: harness.Row, hold: Callable[[], None]) -> report.Record:
     return report.show_progress(record)
 
 
+def summarize(name: str, records: list[report.Record]) -> report.Record:
+    summary: report.Record = {"group": name, "rows": len(records)}
+    for side in ("ours", "stock"):
+        slowdowns = [record[f"slowdown, {side}"] for record in records]
+        summary[f"{side}, geometric mean"] = statistics.geometric_mean(slowdowns)
+        summary[f"{side}, most"] = max(slowdowns)
+    return summary
+
+
 def main() -> None:
-    arguments = report.parse_arguments(__doc__)
+    arguments = report.parse_arguments(__doc__, seed="of the sample")
     if arguments.device != "cuda":
         print("Only a GPU has multiprocessors to hold.")
         return
     layers = (layer for group in bench_batch_norm.MODEL_LAYERS.values() for layer in group)
+    cases = (
+        case
+        for case in bench_corners.sample("cuda", arguments.seed)
+        if case.layer.operator == "batch norm"
+    )
+    groups = {
+        "Tuned layers": [bench_batch_norm.make_row("", layer, "cuda") for layer in layers],
+        "The sample's layers": [bench_corners.make_row(case, "cuda") for case in cases],
+    }
     hold = make_holder()
-    records = [measure(bench_batch_norm.make_row("", layer, "cuda"), hold) for layer in layers]
-    report.publish("overlap", arguments, {"Forward + backward, microseconds": records})
+    records = {name: [measure(row, hold) for row in rows] for name, rows in groups.items()}
+    tables = {"Slowdowns": [summarize(*group) for group in records.items()]}
+    tables |= {f"{name}, forward + backward, microseconds": own for name, own in records.items()}
+    report.publish("overlap", arguments, tables)
 
 
 if __name__ == "__main__":

@@ -253,7 +253,7 @@ TypeError: torch_ext.batch_norm: expected momentum to be a number, got None""",
 def test_plans():
     lines = [
         " ".join(f"{name}={value}" for name, value in plan.items())
-        for shape in [(256, 256, 14, 14), (4, 16, 56, 56)]
+        for shape in [(256, 256, 14, 14), (256, 128, 28, 28), (4, 16, 56, 56)]
         for layout in DENSE.values()
         for backward in (False, True)
         for x in [layout(torch.empty(shape, dtype=torch.bfloat16))]
@@ -266,8 +266,12 @@ kernel=folded channels=16 parts=7 rounds=1 blocks=112 warps=16 stages=24 shared_
 kernel=folded channels=16 parts=14 rounds=2 blocks=112 warps=16 stages=12 shared_bytes=231808 workspace_bytes=57344
 kernel=pixels channels=64 parts=29 rounds=1 blocks=116 warps=16 stages=23 shared_bytes=224768 workspace_bytes=118784
 kernel=pixels channels=64 parts=29 rounds=1 blocks=116 warps=16 stages=11 shared_bytes=216576 workspace_bytes=118784
-kernel=planes channels=1 parts=7 rounds=1 blocks=112 warps=8 stages=1 shared_bytes=9344 workspace_bytes=1792
-kernel=planes channels=1 parts=7 rounds=1 blocks=112 warps=8 stages=1 shared_bytes=13440 workspace_bytes=1792
+kernel=planes channels=1 parts=3 rounds=1 blocks=384 warps=8 cluster=3 stages=26 shared_bytes=111744 workspace_bytes=6144
+kernel=planes channels=1 parts=6 rounds=1 blocks=768 warps=8 cluster=6 stages=13 shared_bytes=111744 workspace_bytes=12288
+kernel=pixels channels=64 parts=58 rounds=1 blocks=116 warps=16 stages=23 shared_bytes=224768 workspace_bytes=118784
+kernel=pixels channels=64 parts=58 rounds=1 blocks=116 warps=16 stages=11 shared_bytes=216576 workspace_bytes=118784
+kernel=planes channels=1 parts=8 rounds=1 blocks=128 warps=8 cluster=8 stages=1 shared_bytes=9344 workspace_bytes=2048
+kernel=planes channels=1 parts=8 rounds=1 blocks=128 warps=8 cluster=8 stages=1 shared_bytes=13440 workspace_bytes=2048
 kernel=pixels channels=16 parts=116 rounds=1 blocks=116 warps=8 stages=1 shared_bytes=21888 workspace_bytes=29696
 kernel=pixels channels=16 parts=116 rounds=1 blocks=116 warps=8 stages=1 shared_bytes=25984 workspace_bytes=29696""",
     )

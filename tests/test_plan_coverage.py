@@ -4,11 +4,10 @@ import json
 import re
 from pathlib import Path
 
-import pytest
 import torch
 
-from tests.cases import CASES, batch_norm
-from tests.checks import H100, RTX_4090, check
+from tests.cases import CASES
+from tests.checks import H100, RTX_4090
 from tests.layouts import DENSE
 from tests.recording import Calls, forward_and_backward
 
@@ -62,12 +61,3 @@ def test_every_kernel_is_reached(switch):
             switch(bits)
             reached |= {plan for call in recorded.calls for plan in plans_of(*call, limits)}
         assert wanted - reached == set()
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("layout", DENSE)
-@pytest.mark.parametrize("case", batch_norm.CASES[-3:], ids=str)
-def test_batch_norm_where_a_cooperative_launch_is_refused(case, layout, switch):
-    switch(3)
-    for dtype in (torch.bfloat16, torch.float32):
-        check(case, "cuda", dtype, DENSE[layout])

@@ -12,7 +12,12 @@ from tests.layouts import DENSE, channels_last
 from torch_ext._ops import batch_norm as norm_ops
 from torch_ext._ops import depthwise as depthwise_ops
 
+TINY_PLANES = [
+    depthwise.conv((17, 5, 5, 5), (1, 5), padding=2),
+    depthwise.conv((16, 3, 7, 6), (1, 7), padding=(0, 3), activation="silu"),
+]
 CASES = [
+    *TINY_PLANES,
     *(
         case
         for case in depthwise.CASES
@@ -75,6 +80,15 @@ def test_the_cases_reach_every_size_of_cluster():
     assert (points, norms) == ({1, 2, 4, 8, "workspace"}, {1, 2, 4, 8})
 
 
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("case", TINY_PLANES, ids=str)
+def test_tiny_planes_are_not_tiled(case, backward):
+    x, weight = (case.tensors()[name].bfloat16() for name in ("input", "weight"))
+    padding = case.options["padding"]
+    plan = depthwise_ops.plan(x, weight, 1, padding, backward=backward, limits=H100)
+    assert plan["kernel"] == "direct_generic"
+
+
 @pytest.mark.parametrize("largest", [1, 2, 4])
 def test_no_cluster_is_larger_than_the_device_allows(largest):
     limits, sizes = (*H100[:3], largest), set()
@@ -116,6 +130,6 @@ def test_plans():
 (1, 24, 56, 56) stride 1: direct_square 392x8, small 48x8
 (8, 57, 28, 28) stride 784: nchw_mma 456x4, small 114x16
 (8, 57, 28, 28) stride 1: direct_walk 448x4, small 64x16
-(64, 57, 28, 28) stride 784: nchw_mma 627x4, planes 114x16
+(64, 57, 28, 28) stride 784: nchw_mma 627x4, planes 171x8
 (64, 57, 28, 28) stride 1: direct_walk 896x4, folded 116x16""",
     )

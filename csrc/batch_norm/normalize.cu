@@ -1,9 +1,9 @@
 // Batch norm in one launch each way.
 //
 // A block owns one part of one group of channels. It reduces its values as they stream through
-// shared memory, meets the group's other blocks at a grid barrier, and applies the result, reading
-// again only what did not stay on chip. Where all channels are too much for the chip, the grid
-// takes the groups in rounds.
+// shared memory, meets the group's other blocks at a barrier, and applies the result, reading again
+// only what did not stay on chip. Those blocks are a cluster, which the GPU starts wherever it has
+// room, or else the whole grid meets, and takes as many groups in each round as suit the chip.
 #include <cooperative_groups.h>
 
 #include "batch_norm/passes.cuh"
@@ -26,13 +26,14 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   using Passes = std::conditional_t<kBackward, Backward<T, Chunks>, Forward<T, Chunks>>;
   const Scratch<T, kChannelsLast> scratch(plan);
   const FusedFlags given(p);
-  const int at_once = plan.groups_per_round.value,
-            part = plan.groups_per_round.quotient(blockIdx.x);
+  const int at_once = plan.groups_per_round.value, cluster = plan.cluster.quotient(blockIdx.x);
+  const int first_part = plan.groups_per_round.quotient(cluster);
+  const int part = first_part + blockIdx.x - cluster * plan.cluster.value;
   await_previous_kernel();
 
 #pragma unroll 1
   for (int first_group = 0; first_group < plan.groups; first_group += at_once) {
-    const int group = first_group + blockIdx.x - part * at_once;
+    const int group = first_group + cluster - first_part * at_once;
 
     const Chunks chunks(p, plan, group, part);
     const Ring ring(plan, group < plan.groups ? chunks.items() : 0);
@@ -84,7 +85,8 @@ __global__ void __launch_bounds__(kMostThreads, 1)
       sums = passes.sum_threads(scratch);
       if (plan.parts > 1 && in_charge) p.workspace[int64_t(part) * p.channels + own_channel] = sums;
       if (!phases.finishes) return;
-      if (plan.parts > 1) cooperative_groups::this_grid().sync();
+      if (plan.cluster.value > 1) sync_cluster(plan.cluster.value);
+      if (plan.parts > plan.cluster.value) cooperative_groups::this_grid().sync();
     }
     if (plan.parts > 1 && p.reduces()) sums = scratch.sum_parts(p, group * plan.channels);
 
@@ -129,8 +131,8 @@ bool has_whole_chunks(const Problem& p, const Plan& plan) {
 template <auto kKernel>
 void launch_phases(const Problem& p, Plan plan, const Device& device) {
   Grid grid{int64_t(plan.groups_per_round.value) * plan.parts, plan.threads, plan.shared_bytes,
-            true};
-  if (plan.parts == 1 || !p.reduces()) {
+            true, plan.cluster.value};
+  if (plan.parts == plan.cluster.value || !p.reduces()) {
     return launch<kKernel>(device, grid, p, plan, Phases{p.reduces(), true});
   }
   if (!is_on(Switch::no_cooperative_launch) &&

@@ -17,6 +17,7 @@ namespace {
 TORCH_EXT_COST("batch_norm", kRoundCost, 35e3);    // filling the pipeline
 TORCH_EXT_COST("batch_norm", kThreadCost, 40);     // reducing within a block
 TORCH_EXT_COST("batch_norm", kBarrierCost, 30e3);  // and then across blocks
+TORCH_EXT_COST("batch_norm", kClusterCost, 50e3);  // or within a cluster, whose blocks start as one
 TORCH_EXT_COST("batch_norm", kRestartCost, 80e3);  // draining the pipeline before a further round
 // Of a multiprocessor's usual bandwidth, when others idle.
 TORCH_EXT_COST("batch_norm", kFastestShare, 1.6);
@@ -25,6 +26,11 @@ TORCH_EXT_COST("batch_norm", kLightPace, 1.3);
 // Bytes that a multiprocessor finds there in the second pass.
 TORCH_EXT_COST("batch_norm", kL2Share, 150e3);
 TORCH_EXT_COST("batch_norm", kL2Cost, 0.15);
+// Of that, for paired blocks, whose passes are out of step and evict each other's input.
+TORCH_EXT_COST("batch_norm", kPairedL2Share, 0.4);
+// A cluster stays within one group of multiprocessors. Each further block of it leaves about this
+// many of the GPU's places for a block empty.
+TORCH_EXT_COST("batch_norm", kClusterWaste, 6);
 
 // Memory moves a piece of n bytes as if it had this many more. Pieces that are whole cache lines,
 // or whose neighbours other blocks read at the same time, cost a fraction of that.
@@ -32,9 +38,10 @@ TORCH_EXT_COST("batch_norm", kPieceCost, 32);
 TORCH_EXT_COST("batch_norm", kWholeLineShare, 0.25);
 TORCH_EXT_COST("batch_norm", kSameRoundShare, 0.7);
 
-// A grid with a barrier starts only when all its blocks can. It leaves this many multiprocessors,
-// or it would wait for the end of an all-reduce that holds them.
+// An all-reduce may hold this many multiprocessors. A grid with a barrier starts only when all its
+// blocks can, so it leaves them free. Other plans are costed without them for a share of the time.
 constexpr int kSpared = 16;
+constexpr double kTimeBeside = 0.35;
 
 constexpr int kRegisters = 128;
 constexpr int kLargestFoldedPlane = 400, kFewestFoldedImages = 16;
@@ -93,10 +100,19 @@ struct SearchKey {
   bool channels_last() const { return rows.length > 0; }
 };
 
+struct Split {
+  int channels, threads, parts, groups_per_round;
+  bool is_cluster = false;  // of a group's parts
+  bool is_paired = false;   // so that two blocks share a multiprocessor
+};
+
 class Search {
  public:
   explicit Search(const SearchKey& key)
-      : p_(key), width_(kChunkBytes / size_of(key.dtype)), best_(key.choice) {}
+      : p_(key),
+        width_(kChunkBytes / size_of(key.dtype)),
+        spared_(key.reduces ? std::min(kSpared, key.limits.multiprocessors / 6) : 0),
+        best_(key.choice) {}
 
   Plan chosen() {
     if (!p_.channels_last()) {
@@ -121,19 +137,30 @@ class Search {
  private:
   void try_groups_of(int channels) {
     const int groups = ceil_div(p_.channels, channels), processors = p_.limits.multiprocessors;
-    const int sharing = processors - (p_.reduces ? std::min(kSpared, processors / 6) : 0);
+    const int sharing = processors - spared_;
     const int fewest = std::max({channels, channels * p_.rows.copies / width_, 64});
     for (int threads = kMostThreads; threads >= fewest; threads /= 2) {
-      consider(channels, threads, 1, groups);
+      consider({channels, threads, 1, groups});
       for (int rounds = 1; rounds <= std::min(groups, 64); ++rounds) {
         const int at_once = ceil_div(groups, rounds);
-        if (2 * at_once <= sharing) consider(channels, threads, sharing / at_once, at_once);
+        if (2 * at_once <= sharing) consider({channels, threads, sharing / at_once, at_once});
       }
-      if (!p_.reduces) consider(channels, threads, ceil_div(32 * processors, groups), groups);
+      if (!p_.reduces) consider({channels, threads, ceil_div(32 * processors, groups), groups});
+    }
+
+    // Pixels would have to be cut into narrow groups to make enough clusters, which costs more.
+    if (!p_.reduces || (p_.channels_last() && !p_.rows.are_planes)) return;
+    for (const int parts : {1, 2, 3, 4, 6, 8}) {
+      if (parts > p_.limits.largest_cluster) break;
+      for (const bool is_paired : {false, true}) {
+        const int threads = kMostThreads >> is_paired;
+        if (threads >= fewest) consider({channels, threads, parts, groups, parts > 1, is_paired});
+      }
     }
   }
 
-  void consider(int channels, int threads, int parts, int groups_per_round) {
+  void consider(const Split& split) {
+    const auto [channels, threads, parts, groups_per_round, is_cluster, is_paired] = split;
     Plan plan{.on_gpu = true,
               .channels_last = p_.channels_last(),
               .channels = channels,
@@ -141,6 +168,7 @@ class Search {
               .parts = parts,
               .threads = threads,
               .groups_per_round = Divisor(groups_per_round),
+              .cluster = Divisor(is_cluster ? parts : 1),
               .slot_bytes = threads * p_.traffic.staged,
               .rows = p_.rows,
               .columns = channels * p_.rows.copies,
@@ -165,31 +193,39 @@ class Search {
     const int parked =
         threads * std::max<int>(plan.channels_last * 2 * width_ * scalar, sizeof(Sums));
     plan.scratch_bytes = round_up(parked + (threads + 6 * channels) * scalar, 128);
-    const int room = (p_.limits.shared_per_block - plan.scratch_bytes) / plan.slot_bytes;
+    const int room =
+        (p_.limits.shared_for_each(1 + is_paired) - plan.scratch_bytes) / plan.slot_bytes;
     plan.slots = std::min<int64_t>({items, room, p_.traffic.reread ? room : kInFlight});
     if (plan.slots < std::min<int64_t>(items, kInFlight)) return;
     plan.shared_bytes = plan.scratch_bytes + plan.slots * plan.slot_bytes;
 
-    best_.consider(plan, (int64_t(parts) * 1024 + threads) * 1024 + channels, cost_of(plan, items));
+    const auto cost_without = [&](int held) { return cost_of(plan, items, is_paired, held); };
+    best_.consider(plan, ((int64_t(parts) * 1024 + threads) * 1024 + channels) * 2 + is_cluster,
+                   std::lerp(cost_without(0), cost_without(spared_), kTimeBeside));
   }
 
-  double cost_of(const Plan& plan, int64_t items) const {
+  // While another kernel has `held` multiprocessors.
+  double cost_of(const Plan& plan, int64_t items, bool is_paired, int held) const {
     const int processors = p_.limits.multiprocessors;
     const int64_t blocks = int64_t(plan.groups_per_round.value) * plan.parts;
-    const int64_t in_turn = ceil_div(blocks, processors);
-    const int together = std::min<int64_t>(
-        in_turn, p_.limits.resident_blocks(plan.shared_bytes, 65536 / kRegisters / plan.threads) /
-                     processors);
+    const int resident =
+        p_.limits.resident_blocks(plan.shared_bytes, 65536 / kRegisters / plan.threads) /
+        processors;
+    const double wasted = kClusterWaste * (plan.cluster.value - 1) / resident;
+    const int64_t in_turn = std::ceil(blocks / std::max(processors - held - wasted, 1.0));
+    const int together = std::min<int64_t>(in_turn, resident);
 
     // What does not stay in shared memory is read again, the most recent from L2.
     const double spilled = double(items - plan.slots) * plan.threads * p_.traffic.reread;
-    const double from_l2 = std::min(spilled, kL2Share / together);
+    const double from_l2 =
+        std::min(spilled, kL2Share * (is_paired ? kPairedL2Share.value : 1) / together);
     double bytes =
         double(items) * plan.threads * p_.traffic.once + spilled - from_l2 * (1 - kL2Cost);
     if (plan.channels_last && plan.groups > 1) {
       const int piece = plan.columns * size_of(p_.dtype);
       const bool has_whole_lines = (piece | p_.rows.length * size_of(p_.dtype)) % 128 == 0;
-      const bool shares_round = plan.parts > 1 && plan.groups_per_round.value == plan.groups &&
+      const bool shares_round = plan.parts > plan.cluster.value &&
+                                plan.groups_per_round.value == plan.groups &&
                                 p_.rows.length % width_ == 0;
       bytes *= 1 + kPieceCost / piece * (has_whole_lines ? kWholeLineShare.value : 1) *
                        (shares_round ? kSameRoundShare.value : 1);
@@ -200,8 +236,9 @@ class Search {
     const double share = std::min(double(processors) * in_turn / blocks,
                                   pace * kFastestShare * together * plan.threads / kMostThreads);
     const double partials = p_.reduces ? double(plan.parts) * plan.channels * sizeof(Sums) : 0;
+    const double barrier = plan.cluster.value > 1 ? kClusterCost : kBarrierCost;
     const double fixed = kRoundCost + kThreadCost * plan.threads +
-                         (plan.parts > 1 && p_.reduces ? kBarrierCost + partials : 0);
+                         (plan.parts > 1 && p_.reduces ? barrier + partials : 0);
     return (rounds - 1) * kRestartCost +
            rounds * (in_turn * bytes / share +
                      ceil_div(in_turn, together) * fixed / std::sqrt(together));
@@ -209,6 +246,7 @@ class Search {
 
   const SearchKey& p_;
   const int width_;  // elements in a chunk
+  const int spared_;
   Ranking<Plan> best_;
 };
 
@@ -320,6 +358,7 @@ std::string to_json(const Plan& plan) {
     json.add("rounds", ceil_div(plan.groups, plan.groups_per_round.value));
     json.add("blocks", int64_t(plan.groups_per_round.value) * plan.parts)
         .add("warps", plan.threads / 32);
+    if (plan.cluster.value > 1) json.add("cluster", plan.cluster.value);
     json.add("stages", plan.slots).add("shared_bytes", plan.shared_bytes);
   }
   return json.add("workspace_bytes", plan.workspace_bytes).str();

@@ -40,6 +40,7 @@ struct Plan {
 
   int threads = 0, members = 0;  // of a block, and on each channel in it or in its cluster
   Divisor groups_per_round;      // that the grid works on at once
+  Divisor cluster;               // blocks: all of a group's parts, or 1 if they meet as a grid
   Divisor step;                  // threads on each channel in the whole grid
   int slots = 0;                 // chunks of each tensor that a thread keeps in shared memory
   int slot_bytes = 0, scratch_bytes = 0, shared_bytes = 0;

@@ -12,6 +12,8 @@ constexpr int kLargestCluster = 8;
 
 // All zero for the CPU.
 struct DeviceLimits {
+  static constexpr int kReservedPerBlock = 1024;  // bytes of shared memory
+
   int multiprocessors = 0;
   int shared_per_block = 0;  // bytes
   int capability = 0;        // of the code that runs: 90 for sm_90
@@ -22,9 +24,13 @@ struct DeviceLimits {
 
   // Blocks that the whole GPU runs at once, if registers allow `most` on each multiprocessor.
   int resident_blocks(int shared_bytes, int most) const {
-    constexpr int kReservedPerBlock = 1024;
     const int fit = (shared_per_block + kReservedPerBlock) / (shared_bytes + kReservedPerBlock);
     return multiprocessors * std::clamp(fit, 1, most);
+  }
+
+  // The most shared memory with which `blocks` fit on one multiprocessor.
+  int shared_for_each(int blocks) const {
+    return (shared_per_block + kReservedPerBlock) / blocks - kReservedPerBlock;
   }
 };
 

@@ -49,6 +49,7 @@ constexpr Family kGpuFamilies[] = {
     {plan_conv1d_stretch, true},  // short or dilated ones
     {plan_conv1d_mosaic, true},   // channels-last sequences at stride 1, on tensor cores
     {plan_conv1d_stream, true},   // the others
+    {plan_tiny_planes, false},    // channels-first planes that would leave most of a tile empty
     {plan_toeplitz, true},        // large 16-bit filters at stride 1
     {plan_stride1, true},         // any other at stride 1
     {plan_generic, true}};

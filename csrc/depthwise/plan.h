@@ -94,7 +94,7 @@ Plan make_plan(const Problem& problem, const DeviceLimits& limits, int64_t choic
 using Planner = Plan(const Problem& problem, const DeviceLimits& limits, int64_t choice);
 Planner plan_small_problem, plan_small_map, plan_nhwc, plan_nchw, plan_direct_square, plan_causal,
     plan_conv1d, plan_conv1d_stretch, plan_conv1d_mosaic, plan_conv1d_stream, plan_direct_walk,
-    plan_toeplitz, plan_stride1, plan_generic, plan_cpu;
+    plan_tiny_planes, plan_toeplitz, plan_stride1, plan_generic, plan_cpu;
 
 constexpr int64_t kWorkspaceBudget = 15'000'000;
 int64_t partial_bytes(const Problem& problem);

@@ -16,6 +16,11 @@ constexpr int kTallestBand = 32;
 // Up to these numbers of results, and of their taps, staging costs more to set up than it saves.
 constexpr double kSmallForward = 320e3, kSmallBackward = 220e3, kSmallProducts = 5e6;
 
+// Up to these numbers of products in a plane, the generic kernel is faster than a tile of it. Its
+// backward also needs enough images to share each sum among threads.
+constexpr double kTinyPlaneForward = 1200, kTinyPlaneBackward = 500;
+constexpr int kFewestTinyPlanes = 16;
+
 constexpr int kBusyThreads = 512;  // on a multiprocessor: more only add to the sums
 
 // On a multiprocessor, as far as its registers go.
@@ -147,6 +152,15 @@ Plan plan_direct_square(const Problem& p, const DeviceLimits& limits, int64_t) {
   if (p.h.filter != 3 && p.h.stride * p.w.stride == 1 && !p.norms.after) return {};
   const SquarePlan plan = tile_square(p, limits);
   return plan.stages > 0 ? Plan(plan) : Plan();
+}
+
+Plan plan_tiny_planes(const Problem& p, const DeviceLimits& limits, int64_t choice) {
+  const double products = double(p.h.output) * p.w.output * p.taps();
+  const bool is_tiny = p.backward ? products <= kTinyPlaneBackward && p.batch >= kFewestTinyPlanes
+                                  : products <= kTinyPlaneForward;
+  const bool suits =
+      is_tiny && p.w.filter >= 3 && !has_adjacent_channels(p) && !is_on(Switch::no_small_kernels);
+  return suits ? plan_generic(p, limits, choice) : Plan();
 }
 
 Plan plan_stride1(const Problem& given, const DeviceLimits& limits, int64_t) {
