@@ -13,8 +13,8 @@ from torch_ext._ops import batch_norm as norm_ops
 from torch_ext._ops import depthwise as depthwise_ops
 
 TINY_PLANES = [
-    depthwise.conv((17, 5, 5, 5), (1, 5), padding=2),
-    depthwise.conv((16, 3, 7, 6), (1, 7), padding=(0, 3), activation="silu"),
+    depthwise.conv((33, 5, 5, 5), (1, 5), padding=2),
+    depthwise.conv((32, 3, 7, 6), (1, 7), padding=(0, 3), activation="silu"),
 ]
 CASES = [
     *TINY_PLANES,

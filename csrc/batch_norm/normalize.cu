@@ -19,7 +19,7 @@ struct Phases {
 };
 
 template <typename T, bool kChannelsLast, bool kWhole, bool kBackward>
-__global__ void __launch_bounds__(kMostThreads, 1)
+__global__ void __launch_bounds__(resident_threads(kChannelsLast, sizeof(T)), 1)
     normalize(const __grid_constant__ Problem p, const __grid_constant__ Plan plan,
               const Phases phases) {
   using Chunks = std::conditional_t<kChannelsLast, PixelChunks<T, kWhole>, PlaneChunks<T, kWhole>>;

@@ -12,6 +12,12 @@ namespace torch_ext::batch_norm {
 // A GPU thread moves chunks of 16 bytes, and keeps this many of them in flight.
 constexpr int kChunkBytes = 16, kInFlight = 6, kMostThreads = 512;
 
+// Threads that a multiprocessor's registers must hold. A walk along planes needs few, so a third
+// block of half the most can join two others when an all-reduce displaces it.
+constexpr int resident_threads(bool channels_last, int element_bytes) {
+  return channels_last || element_bytes == 8 ? kMostThreads : kMostThreads * 3 / 2;
+}
+
 // By the small kernel: in a thread, and in a block.
 constexpr int kMostHeldValues = 16, kMostHeldChannels = 16;
 

@@ -16,10 +16,10 @@ constexpr int kTallestBand = 32;
 // Up to these numbers of results, and of their taps, staging costs more to set up than it saves.
 constexpr double kSmallForward = 320e3, kSmallBackward = 220e3, kSmallProducts = 5e6;
 
-// Up to these numbers of products in a plane, the generic kernel is faster than a tile of it. Its
-// backward also needs enough images to share each sum among threads.
+// Up to these numbers of products in a plane, the generic kernel takes a filter of one row faster
+// than tiles do. Its backward also needs enough images to share each sum among threads.
 constexpr double kTinyPlaneForward = 1200, kTinyPlaneBackward = 500;
-constexpr int kFewestTinyPlanes = 16;
+constexpr int kFewestTinyPlanes = 32;
 
 constexpr int kBusyThreads = 512;  // on a multiprocessor: more only add to the sums
 
@@ -158,8 +158,8 @@ Plan plan_tiny_planes(const Problem& p, const DeviceLimits& limits, int64_t choi
   const double products = double(p.h.output) * p.w.output * p.taps();
   const bool is_tiny = p.backward ? products <= kTinyPlaneBackward && p.batch >= kFewestTinyPlanes
                                   : products <= kTinyPlaneForward;
-  const bool suits =
-      is_tiny && p.w.filter >= 3 && !has_adjacent_channels(p) && !is_on(Switch::no_small_kernels);
+  const bool suits = is_tiny && p.h.filter == 1 && p.w.filter >= 5 && !has_adjacent_channels(p) &&
+                     !is_on(Switch::no_small_kernels);
   return suits ? plan_generic(p, limits, choice) : Plan();
 }
 
