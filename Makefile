@@ -11,7 +11,7 @@ SOURCES := $(shell find csrc -type f)
 KERNEL_TESTS := tests/test_values.py::test_values tests/test_values.py::test_all_images_in_one_layout \
   tests/test_chain.py::test_values tests/test_chain.py::test_inference \
   tests/test_pointwise.py::test_values tests/test_pointwise.py::test_inference \
-  tests/test_convnext.py::test_values tests/test_causal.py \
+  tests/test_convnext.py::test_values tests/test_causal.py tests/test_batch_norm_splits.py \
   tests/test_group_norm.py::test_a_cpu_with_joined_passes \
   tests/test_small_kernels.py::test_values tests/test_graph_nodes.py $(addprefix tests/test_adamw.py::test_,pytorchs_formula state_dtype \
   clipping_over_groups_and_dtypes parameters_and_gradients_in_any_layout \

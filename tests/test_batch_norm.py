@@ -270,8 +270,8 @@ kernel=planes channels=1 parts=3 rounds=1 blocks=384 warps=8 cluster=3 stages=26
 kernel=planes channels=1 parts=6 rounds=1 blocks=768 warps=8 cluster=6 stages=13 shared_bytes=111744 workspace_bytes=12288
 kernel=pixels channels=64 parts=58 rounds=1 blocks=116 warps=16 stages=23 shared_bytes=224768 workspace_bytes=118784
 kernel=pixels channels=64 parts=58 rounds=1 blocks=116 warps=16 stages=11 shared_bytes=216576 workspace_bytes=118784
-kernel=planes channels=1 parts=8 rounds=1 blocks=128 warps=8 cluster=8 stages=1 shared_bytes=9344 workspace_bytes=2048
-kernel=planes channels=1 parts=8 rounds=1 blocks=128 warps=8 cluster=8 stages=1 shared_bytes=13440 workspace_bytes=2048
+kernel=planes channels=1 parts=7 rounds=1 blocks=112 warps=8 stages=1 shared_bytes=9344 workspace_bytes=1792
+kernel=planes channels=1 parts=7 rounds=1 blocks=112 warps=8 stages=1 shared_bytes=13440 workspace_bytes=1792
 kernel=pixels channels=16 parts=116 rounds=1 blocks=116 warps=8 stages=1 shared_bytes=21888 workspace_bytes=29696
 kernel=pixels channels=16 parts=116 rounds=1 blocks=116 warps=8 stages=1 shared_bytes=25984 workspace_bytes=29696""",
     )

@@ -17,7 +17,7 @@ namespace {
 TORCH_EXT_COST("batch_norm", kRoundCost, 35e3);    // filling the pipeline
 TORCH_EXT_COST("batch_norm", kThreadCost, 40);     // reducing within a block
 TORCH_EXT_COST("batch_norm", kBarrierCost, 30e3);  // and then across blocks
-TORCH_EXT_COST("batch_norm", kClusterCost, 50e3);  // or within a cluster, whose blocks start as one
+TORCH_EXT_COST("batch_norm", kClusterCost, 65e3);  // or within a cluster, whose blocks start as one
 TORCH_EXT_COST("batch_norm", kRestartCost, 80e3);  // draining the pipeline before a further round
 // Of a multiprocessor's usual bandwidth, when others idle.
 TORCH_EXT_COST("batch_norm", kFastestShare, 1.6);
@@ -26,11 +26,11 @@ TORCH_EXT_COST("batch_norm", kLightPace, 1.3);
 // Bytes that a multiprocessor finds there in the second pass.
 TORCH_EXT_COST("batch_norm", kL2Share, 150e3);
 TORCH_EXT_COST("batch_norm", kL2Cost, 0.15);
-// Of that, for paired blocks, whose passes are out of step and evict each other's input.
-TORCH_EXT_COST("batch_norm", kPairedL2Share, 0.4);
+// What is left of kL2Share where blocks share a multiprocessor, as their passes are out of step.
+TORCH_EXT_COST("batch_norm", kSharedL2, 0.55);
 // A cluster stays within one group of multiprocessors. Each further block of it leaves about this
 // many of the GPU's places for a block empty.
-TORCH_EXT_COST("batch_norm", kClusterWaste, 6);
+TORCH_EXT_COST("batch_norm", kClusterWaste, 6.5);
 
 // Memory moves a piece of n bytes as if it had this many more. Pieces that are whole cache lines,
 // or whose neighbours other blocks read at the same time, cost a fraction of that.
@@ -43,7 +43,6 @@ TORCH_EXT_COST("batch_norm", kSameRoundShare, 0.7);
 constexpr int kSpared = 16;
 constexpr double kTimeBeside = 0.35;
 
-constexpr int kRegisters = 128;
 constexpr int kLargestFoldedPlane = 400, kFewestFoldedImages = 16;
 constexpr int kFewestFoldedPlanes = 8;  // in a group, which then starts on a byte of the mask
 constexpr int kMostBytesAThread = 3 * kInFlight * kChunkBytes + 96;  // its slots and its scratch
@@ -103,7 +102,7 @@ struct SearchKey {
 struct Split {
   int channels, threads, parts, groups_per_round;
   bool is_cluster = false;  // of a group's parts
-  bool is_paired = false;   // so that two blocks share a multiprocessor
+  int sharers = 1;          // of a multiprocessor's shared memory
 };
 
 class Search {
@@ -111,6 +110,7 @@ class Search {
   explicit Search(const SearchKey& key)
       : p_(key),
         width_(kChunkBytes / size_of(key.dtype)),
+        resident_threads_(resident_threads(key.channels_last(), size_of(key.dtype))),
         spared_(key.reduces ? std::min(kSpared, key.limits.multiprocessors / 6) : 0),
         best_(key.choice) {}
 
@@ -137,13 +137,14 @@ class Search {
  private:
   void try_groups_of(int channels) {
     const int groups = ceil_div(p_.channels, channels), processors = p_.limits.multiprocessors;
-    const int sharing = processors - spared_;
+    const int most_in_grid = processors - spared_;
     const int fewest = std::max({channels, channels * p_.rows.copies / width_, 64});
     for (int threads = kMostThreads; threads >= fewest; threads /= 2) {
       consider({channels, threads, 1, groups});
       for (int rounds = 1; rounds <= std::min(groups, 64); ++rounds) {
         const int at_once = ceil_div(groups, rounds);
-        if (2 * at_once <= sharing) consider({channels, threads, sharing / at_once, at_once});
+        if (2 * at_once <= most_in_grid)
+          consider({channels, threads, most_in_grid / at_once, at_once});
       }
       if (!p_.reduces) consider({channels, threads, ceil_div(32 * processors, groups), groups});
     }
@@ -152,15 +153,15 @@ class Search {
     if (!p_.reduces || (p_.channels_last() && !p_.rows.are_planes)) return;
     for (const int parts : {1, 2, 3, 4, 6, 8}) {
       if (parts > p_.limits.largest_cluster) break;
-      for (const bool is_paired : {false, true}) {
-        const int threads = kMostThreads >> is_paired;
-        if (threads >= fewest) consider({channels, threads, parts, groups, parts > 1, is_paired});
+      for (int sharers = 1; sharers * kMostThreads / 2 <= resident_threads_; ++sharers) {
+        const int threads = sharers == 1 ? kMostThreads : kMostThreads / 2;
+        if (threads >= fewest) consider({channels, threads, parts, groups, parts > 1, sharers});
       }
     }
   }
 
   void consider(const Split& split) {
-    const auto [channels, threads, parts, groups_per_round, is_cluster, is_paired] = split;
+    const auto [channels, threads, parts, groups_per_round, is_cluster, sharers] = split;
     Plan plan{.on_gpu = true,
               .channels_last = p_.channels_last(),
               .channels = channels,
@@ -193,24 +194,22 @@ class Search {
     const int parked =
         threads * std::max<int>(plan.channels_last * 2 * width_ * scalar, sizeof(Sums));
     plan.scratch_bytes = round_up(parked + (threads + 6 * channels) * scalar, 128);
-    const int room =
-        (p_.limits.shared_for_each(1 + is_paired) - plan.scratch_bytes) / plan.slot_bytes;
+    const int room = (p_.limits.shared_for_each(sharers) - plan.scratch_bytes) / plan.slot_bytes;
     plan.slots = std::min<int64_t>({items, room, p_.traffic.reread ? room : kInFlight});
     if (plan.slots < std::min<int64_t>(items, kInFlight)) return;
     plan.shared_bytes = plan.scratch_bytes + plan.slots * plan.slot_bytes;
 
-    const auto cost_without = [&](int held) { return cost_of(plan, items, is_paired, held); };
+    const auto cost_without = [&](int held) { return cost_of(plan, items, split.sharers, held); };
     best_.consider(plan, ((int64_t(parts) * 1024 + threads) * 1024 + channels) * 2 + is_cluster,
                    std::lerp(cost_without(0), cost_without(spared_), kTimeBeside));
   }
 
   // While another kernel has `held` multiprocessors.
-  double cost_of(const Plan& plan, int64_t items, bool is_paired, int held) const {
+  double cost_of(const Plan& plan, int64_t items, int sharers, int held) const {
     const int processors = p_.limits.multiprocessors;
     const int64_t blocks = int64_t(plan.groups_per_round.value) * plan.parts;
     const int resident =
-        p_.limits.resident_blocks(plan.shared_bytes, 65536 / kRegisters / plan.threads) /
-        processors;
+        p_.limits.resident_blocks(plan.shared_bytes, resident_threads_ / plan.threads) / processors;
     const double wasted = kClusterWaste * (plan.cluster.value - 1) / resident;
     const int64_t in_turn = std::ceil(blocks / std::max(processors - held - wasted, 1.0));
     const int together = std::min<int64_t>(in_turn, resident);
@@ -218,7 +217,7 @@ class Search {
     // What does not stay in shared memory is read again, the most recent from L2.
     const double spilled = double(items - plan.slots) * plan.threads * p_.traffic.reread;
     const double from_l2 =
-        std::min(spilled, kL2Share * (is_paired ? kPairedL2Share.value : 1) / together);
+        std::min(spilled, kL2Share * (sharers > 1 ? kSharedL2.value : 1) / together);
     double bytes =
         double(items) * plan.threads * p_.traffic.once + spilled - from_l2 * (1 - kL2Cost);
     if (plan.channels_last && plan.groups > 1) {
@@ -233,8 +232,9 @@ class Search {
     const int rounds = ceil_div(plan.groups, plan.groups_per_round.value);
     const double pace =
         p_.traffic.is_light && rounds * items <= 5 * plan.slots ? kLightPace.value : 1;
-    const double share = std::min(double(processors) * in_turn / blocks,
-                                  pace * kFastestShare * together * plan.threads / kMostThreads);
+    const double occupancy = std::min(double(together) * plan.threads / kMostThreads, 1.0);
+    const double share =
+        std::min(double(processors) * in_turn / blocks, pace * kFastestShare * occupancy);
     const double partials = p_.reduces ? double(plan.parts) * plan.channels * sizeof(Sums) : 0;
     const double barrier = plan.cluster.value > 1 ? kClusterCost : kBarrierCost;
     const double fixed = kRoundCost + kThreadCost * plan.threads +
@@ -246,7 +246,7 @@ class Search {
 
   const SearchKey& p_;
   const int width_;  // elements in a chunk
-  const int spared_;
+  const int resident_threads_, spared_;
   Ranking<Plan> best_;
 };
 
