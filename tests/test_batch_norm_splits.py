@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.cases import batch_norm
 from tests.cases.batch_norm import norm
 from tests.checks import DTYPES, H100, check, short
 from tests.layouts import DENSE
@@ -45,11 +46,12 @@ def test_values(case, dtype, choices):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("layout", DENSE)
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_where_a_cooperative_launch_is_refused(case, layout, choices, switch):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=short)
+@pytest.mark.parametrize("case", batch_norm.CASES[-3:] + CASES[1:], ids=str)
+def test_where_a_cooperative_launch_is_refused(case, dtype, layout, choices, switch):
     switch(3)
     for _ in choices("cuda"):
-        check(case, "cuda", torch.bfloat16, DENSE[layout])
+        check(case, "cuda", dtype, DENSE[layout])
 
 
 @pytest.mark.parametrize("backward", [False, True])
